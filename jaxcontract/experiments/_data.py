@@ -1,0 +1,95 @@
+"""Classification data sets, from any source, in one checked form."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ._examples import Arrays, as_inputs, as_labels
+from ._extras import require
+from ._idx import read_idx_folder
+from ._npz_data import read_npz_data
+from ._reading import naming
+from ._tfds import read_tfds
+
+
+class Dataset(NamedTuple):
+    """Inputs as float32 in [0, 1] with shape `(count, ...)`, and labels as int32 from 0."""
+
+    name: str
+    train_inputs: np.ndarray
+    train_labels: np.ndarray
+    test_inputs: np.ndarray
+    test_labels: np.ndarray
+
+    @property
+    def num_classes(self) -> int:
+        """One more than the largest label."""
+        return int(max(self.train_labels.max(), self.test_labels.max())) + 1
+
+    def with_validation(self, size: int) -> "Dataset":
+        """Hold out `size` training examples, the same each time, in place of the test set."""
+        count = len(self.train_labels)
+        if not 0 < size < count:
+            raise ValueError(f"the validation size must be from 1 to {count - 1}, not {size}")
+        return Dataset(self.name, *_hold_out(self.train_inputs, self.train_labels, size))
+
+
+def load_data(source: str | os.PathLike[str] | None = None) -> Dataset:
+    """Load a classification data set.
+
+    Args:
+        source: `None` or `"digits"` for scikit-learn's bundled 8 × 8 digits, a folder of IDX
+            files, an `.npz` file, or a tensorflow-datasets name. A path that exists wins over a
+            tensorflow-datasets name.
+
+    Raises:
+        FileNotFoundError: `source` is neither a path that exists nor a known name.
+        ModuleNotFoundError: an optional package is missing.
+        ValueError: the data is damaged, inconsistent or too large.
+    """
+    if source is None or source == "digits":
+        return Dataset("digits", *_digits())
+    if source == "":  # `Path` would take it for the current folder.
+        raise ValueError("the name of the data set is empty")
+    path = Path(source).expanduser()
+    if path.is_dir():
+        data = Dataset(path.resolve().name, *read_idx_folder(path))
+    elif path.suffix.lower() == ".npz" and path.exists():
+        data = Dataset(path.stem, *read_npz_data(path))
+    elif path.exists():
+        raise ValueError(f"{path}: not an .npz file; for IDX files, give their folder")
+    elif isinstance(source, str):
+        data = Dataset(source, *read_tfds(source))
+    else:
+        raise FileNotFoundError(f"{path}: no such file or folder")
+    with naming(source):
+        _check_consistent(data)
+    return data
+
+
+def _digits() -> Arrays:
+    digits = require("sklearn.datasets", "experiments").load_digits()
+    # Pixels count the ink in 4 × 4 blocks. A fifth of the 1,797 images is the test set.
+    return _hold_out(as_inputs(digits.images / 16), as_labels(digits.target), 360)
+
+
+def _hold_out(inputs: np.ndarray, labels: np.ndarray, size: int) -> Arrays:
+    # Unlike `default_rng`, `RandomState` gives the same stream in every NumPy version.
+    held = np.random.RandomState(0).permutation(len(labels)) < size
+    return [inputs[~held], labels[~held], inputs[held], labels[held]]
+
+
+def _check_consistent(data: Dataset) -> None:
+    for split, inputs, labels in (
+        ("training", data.train_inputs, data.train_labels),
+        ("test", data.test_inputs, data.test_labels),
+    ):
+        if len(inputs) != len(labels):
+            raise ValueError(f"the {split} set has {len(inputs)} inputs but {len(labels)} labels")
+    train_shape, test_shape = data.train_inputs.shape[1:], data.test_inputs.shape[1:]
+    if train_shape != test_shape:
+        raise ValueError(f"training inputs have shape {train_shape} but test inputs {test_shape}")
+    if np.ptp(data.train_labels) == 0:
+        raise ValueError(f"every training label is {data.train_labels[0]}; two classes are needed")
