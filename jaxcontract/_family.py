@@ -1,0 +1,142 @@
+"""The balls of admissible matrices, one for each certificate `t`. The formulas are in the manual.
+
+With `c = (1+m)/2`, `r = (1-m)/2` and `T = diag(t)`, the ball of `t` is
+`‖L^{-1/2} (B + cαT) R^{-1/2}‖₂ ≤ 1`. The exact flow is the case `h = 0`.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, ArrayLike, Bool, Float
+
+from ._spectral.ball import Excess, ScaledBall, contains
+from ._spectral.basics import epsilon, largest_eigenvalue, norm, rounding
+
+_Scalar = Float[Array, ""]
+_Vector = Float[Array, " n"]
+
+_SMALLEST_CERTIFICATE = 1e-20  # t^{-3/2}, which its gradient needs, still fits in float32
+
+
+class Family(NamedTuple):
+    """A constraint as arrays, so that one compiled solver serves every constraint."""
+
+    m: _Scalar
+    r: _Scalar  # kept apart from m: 1 - m would lose digits in float32
+    near_edge: _Scalar  # c - √m, likewise
+    h: _Scalar
+    alpha: _Scalar
+    leak: _Scalar
+    r0: _Scalar  # R₀ = (ρ² - α²)/h, the only place where δ enters
+
+    @classmethod
+    def make(cls, m: float | Array, h: float, leak: float, r0: ArrayLike, dtype: DTypeLike) -> "Family":
+        near_edge = (1 - m**0.5) ** 2 / 2
+        values = (m, (1 - m) / 2, near_edge, h, 1 - h * leak, leak, r0)
+        return cls(*(jnp.asarray(value, dtype) for value in values))
+
+    @property
+    def c(self) -> _Scalar:
+        return self.m + self.r
+
+    @property
+    def centre_slope(self) -> _Scalar:
+        """The ball of `t` is centred on `-centre_slope · diag(t)`."""
+        return self.c * self.alpha
+
+    def rescaled(self, unit: _Scalar) -> "Family":
+        """The same constraint, for matrices and certificates measured in `unit`."""
+        return self._replace(h=self.h * unit, leak=self.leak / unit, r0=self.r0 / unit)
+
+    def _pole_distance(self, t: Array) -> Array:
+        return 1 - self.c**2 * self.h * t
+
+    def bend(self, t: Array) -> Array:
+        """`t / L(t) - 1`: zero for the flow, and unbounded at the end of the range of `t`."""
+        return self.r**2 * self.h * t / self._pole_distance(t)
+
+    def left(self, t: Array) -> Array:
+        """`L(t)`."""
+        return t / (1 + self.bend(t))
+
+    def right(self, t: Array) -> Array:
+        """`R(t)`."""
+        return self.r0 + self.alpha**2 * self.m * t
+
+    def radius(self, t: Array) -> Array:
+        return jnp.sqrt(self.left(t)) * jnp.sqrt(self.right(t))
+
+    def _ball(self, t: _Vector, r0: _Scalar, right: _Vector) -> ScaledBall:
+        # Past its pole L is positive again and the ball would be wrong; NaN fails every check.
+        t = jnp.where((t > 0) & (self._pole_distance(t) > 0), t, jnp.nan)
+        bend = self.bend(t)
+        left = jnp.sqrt((1 + bend) / t)
+        curvature = self.alpha**2 * self.m * t * bend
+        return ScaledBall(
+            left=left,
+            right=right,
+            shift=self.alpha * self.near_edge * t,
+            edge=self.alpha * jnp.sqrt(self.m) * (t * left) * right,
+            constant=(curvature - r0) * right * right,
+            constant_size=(curvature + jnp.abs(r0)) * right * right,
+            left_error=bend / (1 + bend) / self._pole_distance(t),
+        )
+
+    def ball(self, t: _Vector) -> ScaledBall:
+        return self._ball(t, self.r0, 1 / jnp.sqrt(self.right(t)))
+
+    def proves(self, matrix: Array, t: _Vector, margins: float = 1.0) -> Bool[Array, ""]:
+        return contains(self.ball(t), matrix, margins)
+
+    def growth(self, matrix: Float[Array, "n n"], t: _Vector) -> Excess:
+        """The matrix that is `⪯ R₀` when `t` proves the matrix. It does not depend on δ."""
+        return self._ball(t, jnp.zeros_like(self.r0), jnp.ones_like(t)).excess(matrix)
+
+    def proved_r0(self, matrix: Float[Array, "n n"], t: _Vector) -> _Scalar:
+        """The smallest `R₀` whose ball holds the matrix, rounded up; infinite for a bad `t`."""
+        excess = self.growth(matrix, t)
+        value = largest_eigenvalue(excess.padded(1.0))
+        # An eigenvalue's error is relative to the whole matrix, not to its own row.
+        return jnp.where(jnp.isnan(value), jnp.inf, value + jnp.max(excess.margin))
+
+    def rate(self, r0: _Scalar, towards: int = 1) -> _Scalar:
+        """The δ that belongs to `R₀`, rounded up, or down if `towards` is -1."""
+        nudge = 4 * epsilon(r0) * towards
+        terms = jnp.where(self.leak > 0, jnp.abs(r0) + self.leak * (1 + jnp.abs(self.alpha)), 0)
+        growth = r0 - self.leak * (1 + self.alpha) + nudge * terms
+        step = self.h * growth
+        euler = jnp.log1p(jnp.maximum(step + nudge * jnp.abs(step), -1))
+        euler = euler * (1 + nudge * jnp.sign(euler)) / jnp.where(self.h > 0, 2 * self.h, 1)
+        return jnp.where(self.h > 0, euler, growth / 2)
+
+    def certificate_range(self, matrix: Float[Array, "n n"]) -> tuple[_Scalar, _Scalar]:
+        """The `t` whose balls keep clear of both ends of the range, where they have no volume."""
+        eps, size = epsilon(matrix), norm(matrix)
+        pole = 1 / (self.c**2 * self.h)
+        high = pole * (1 - jnp.maximum(1e-3 * self.r**2, 8 * eps))
+        # This far out, the flow's ball for m = 1 is a half-space to working precision.
+        reach = (size + jnp.abs(self.r0) + _SMALLEST_CERTIFICATE) / eps
+        high = jnp.where(self.h > 0, high, reach)
+        deficit = -self.r0 * (1 + 32 * rounding(matrix)) / (self.alpha**2 * self.m)
+        floor = 0.1 * eps * jnp.minimum(size, pole) + _SMALLEST_CERTIFICATE
+        low = jnp.where(self.r0 < 0, deficit, 0) + floor
+        # At m = 1 the balls are nested, and the last holds them all.
+        return jnp.where(self.r == 0, high, jnp.minimum(low, high)), high
+
+    def certificate_for_radius(self, radius: _Scalar) -> _Scalar:
+        """About the `t` at which the flow's radius, `√(t (R₀ + mt))`, reaches `radius`."""
+        by_slope, by_leak = radius / jnp.sqrt(self.m), radius**2 / jnp.maximum(self.r0, 0)
+        return jnp.nan_to_num(jnp.fmin(by_slope, by_leak))
+
+    def widest_certificate(self, matrix: Float[Array, "n n"]) -> _Scalar:
+        """The scalar `t` whose ball has about the largest radius."""
+        low, high = self.certificate_range(matrix)
+        # L peaks at 1/(ch) and R grows, so the peak of their product lies beyond.
+        grid = jnp.linspace(jnp.clip(1 / (self.c * self.h), low, high), high, 129, dtype=low.dtype)
+        return grid[jnp.argmax(jnp.nan_to_num(self.radius(grid)))]
+
+    def is_empty(self) -> Bool[Array, ""]:
+        """Whether the set has no interior: `R(t) ≤ 0` all the way to the end of the range."""
+        euler = self.r0 * self.c**2 * self.h + self.alpha**2 * self.m
+        return ~(jnp.where(self.h > 0, euler > 0, (self.m > 0) | (self.r0 > 0)))

@@ -1,0 +1,76 @@
+"""The derivative of the splitting solver's result, from its fixed-point equation."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import lineax as lx
+from jaxtyping import Array
+
+from .._spectral.basics import epsilon, norm, rarely, select, sym, tiny
+from .._spectral.psd import linearise_psd
+from . import douglas_rachford
+from .douglas_rachford import Iterate
+from .lift import Problem
+
+# A derivative depends on which eigenvalues are active, and they settle later than the distance.
+_SHARPER = 0.03
+_RESTART = 30
+
+
+def implicit_tangents(
+    problem: Problem,
+    state: Iterate,
+    diagonal: bool,
+    is_inside: Array,
+    rtol: float,
+    atol: float,
+    max_steps: int,
+    tangents: tuple[Array, Array],
+) -> tuple[Array, Array]:
+    """The tangents of the nearest matrix and of its distance, from those of `(target, R₀)`."""
+    eps = epsilon(problem.target)
+    rtol, atol = rtol * _SHARPER, atol * _SHARPER
+    state = rarely(
+        ~is_inside,
+        lambda start: douglas_rachford.iterate(problem, start, diagonal, rtol, atol, 4 * max_steps),
+        state,
+    )
+    block = eqx.error_if(
+        state.block,
+        ~is_inside & ~state.converged,
+        "The projection did not converge, so its derivative would be wrong. Raise max_steps.",
+    )
+    primal, psd_derivative = linearise_psd(block)
+
+    def posed(target: Array, r0: Array) -> Problem:
+        return problem._replace(target=target, family=problem.family._replace(r0=r0))
+
+    def fixed_point(block: Array, primal: Array, data: tuple) -> tuple[Array, Array]:
+        gap, point = douglas_rachford.residual(
+            posed(*data), state._replace(block=block), primal, diagonal
+        )
+        return gap, point.matrix
+
+    data = (problem.target, problem.family.r0)
+    _, by_iterate = jax.linearize(lambda v, z: fixed_point(v, z, data), block, primal)
+    _, by_data = jax.linearize(lambda data: fixed_point(block, primal, data), data)
+
+    def jacobian(direction: Array) -> tuple[Array, Array]:
+        return by_iterate(sym(direction), psd_derivative(direction))
+
+    # Inside the set the system is singular and not needed, so it gets a zero right-hand side.
+    gap_tangent, direct = by_data(select(is_inside, jax.tree.map(jnp.zeros_like, data), tangents))
+    operator = lx.FunctionLinearOperator(lambda v: jacobian(v)[0], jax.eval_shape(lambda: block))
+    tolerance = max(10 * rtol, 100 * eps)
+    solver = lx.GMRES(tolerance, tiny(block), norm=norm, max_steps=max_steps, restart=_RESTART)
+    direction = lx.linear_solve(operator, -gap_tangent, solver).value
+    matrix_tangent = jnp.where(is_inside, tangents[0], direct + jnp.where(is_inside, 0, jacobian(direction)[1]))
+
+    # The distance needs no solve: by the envelope theorem it follows the multiplier.
+    def constraint(target: Array, r0: Array) -> Array:
+        return posed(target, r0).block(state.lift, state.point._replace(matrix=target))
+
+    dual = state.lift.penalty * (primal - block)
+    distance = jnp.where(is_inside, jnp.inf, norm(state.point.matrix - problem.target) + tiny(dual))
+    weights = jnp.where(is_inside, 0, -dual / distance)
+    return matrix_tangent, jnp.sum(weights * jax.jvp(constraint, data, tangents)[1])

@@ -1,0 +1,165 @@
+"""`Splitting`: the nearest matrix that has a certificate."""
+
+from collections.abc import Callable
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike
+
+from .._checks import as_count, as_number
+from .._family import Family
+from .._spectral.basics import norm, rarely, select, set_diagonal
+from .._spectral.clip import Store, clip
+from .._status import Status
+from . import douglas_rachford
+from .best_certificate import best_certificate
+from .diagonal_repair import repair_diagonal, wide_centre
+from .douglas_rachford import Iterate
+from .implicit import implicit_tangents
+from .interface import AbstractSolver, Solution
+from .lift import Problem
+from .start import clipped_start, scalar_certificate
+
+_PATIENCE = 20  # iterations after which a target near the set gets a better start
+_NEAR = 0.05  # relative to the target's norm
+_INTERIORS = (1e-3, 1e-2)  # how far inside the cone to aim for a strictly certified point
+
+
+def _normalised(matrix: Array, family: Family) -> tuple[Problem, Array]:
+    """The problem in a unit, a power of two, that keeps its squares clear of overflow."""
+    low, high = family.certificate_range(matrix)
+    unit = jnp.ldexp(jnp.ones_like(low), jnp.frexp(jnp.max(jnp.abs(matrix)) + low * family.r + jnp.abs(family.r0) + 1e-20)[1])
+    problem = Problem(matrix / unit, family.rescaled(unit), low / unit, high / unit, 0 * unit)
+    return problem, unit
+
+
+def _is_out_of_reach(matrix: Array, family: Family) -> Array:
+    """Whether a row or column is longer than `ρ/h` even without its diagonal entry."""
+    squares = set_diagonal(family.h * matrix, 0.0) ** 2
+    longest = jnp.maximum(jnp.max(jnp.sum(squares, axis=0)), jnp.max(jnp.sum(squares, axis=1)))
+    return longest > family.alpha**2 + family.h * family.r0
+
+
+class Splitting(AbstractSolver):
+    """Finds the nearest matrix that has a certificate, by Douglas-Rachford splitting.
+
+    Each iteration is one eigendecomposition of size 2n. Wherever it stops, a last step makes the
+    result admissible: the tolerances only decide how near it is.
+
+    Attributes:
+        rtol: The error allowed in the result, relative to the distance moved.
+        atol: The error allowed besides, relative to the norm of the input.
+        max_steps: The limit on iterations.
+    """
+
+    rtol: float = eqx.field(default=1e-3, static=True)
+    atol: float = eqx.field(default=1e-5, static=True)
+    max_steps: int = eqx.field(default=500, static=True)
+
+    def __check_init__(self) -> None:
+        as_count(self.max_steps, "max_steps")
+        if min(as_number(self.rtol, "rtol"), as_number(self.atol, "atol")) < 0:
+            raise ValueError("rtol and atol must not be negative.")
+
+    def _iterate(self, problem: Problem, state: Iterate, diagonal: bool, steps: ArrayLike) -> Iterate:
+        return douglas_rachford.iterate(problem, state, diagonal, self.rtol, self.atol, steps)
+
+    def _tolerance(self, problem: Problem, state: Iterate) -> Array:
+        return douglas_rachford.tolerance(problem, state.point, self.rtol, self.atol)
+
+    def _converge(self, problem: Problem, t: Array, diagonal: bool, is_warm: bool) -> tuple:
+        """Iterate from the ball of `t`. Also returns the `t` most likely to prove the target."""
+
+        def restart(carry: tuple) -> tuple:
+            best = best_certificate(problem.target, problem.family, problem.low, problem.high)
+            return carry[0], best.certificate
+
+        def phase(carry: tuple) -> tuple:
+            state, t, is_fresh, index = carry
+            fresh = lambda old: douglas_rachford.begin(
+                problem, *clipped_start(problem, t, diagonal)
+            )._replace(num_steps=old.num_steps)
+            state = rarely(is_fresh, fresh, state)
+            steps = jnp.where(index == 0, min(_PATIENCE, self.max_steps), self.max_steps)
+            state = self._iterate(problem, state, diagonal, steps - state.num_steps)
+            # Near the set, splitting finds t slowly and Newton's method finds it fast.
+            distance = norm(state.point.matrix - problem.target)
+            is_slow = ~state.converged & (distance < _NEAR * norm(problem.target)) & (not is_warm)
+            is_fresh = (index == 0) & (is_slow | (distance < 10 * self._tolerance(problem, state)))
+            _, t = rarely(is_fresh, restart, (None, t))
+            is_fresh &= ~state.converged & (state.num_steps < self.max_steps)
+            is_done = state.converged | problem.family.proves(problem.target, t)
+            return state, t, is_fresh, jnp.where(is_done, 2, index + 1)
+
+        blank = douglas_rachford.blank(problem, t)
+        first = jnp.where(problem.family.proves(problem.target, t), 2, 0).astype(jnp.int32)
+        carry = (blank, t, jnp.bool_(True), first)
+        return jax.lax.while_loop(lambda carry: carry[3] < 2, phase, carry)[:2]
+
+    def _finish_diagonal(
+        self, problem: Problem, state: Iterate, settle: Callable, nearest: Array
+    ) -> tuple:
+        """Repair towards a wide ball; if that fails or costs much, towards a nearer inner point."""
+
+        def is_poor(carry: tuple) -> Array:
+            (_, _, proved, cost), _, index = carry
+            is_costly = state.converged & (cost > 2 * self._tolerance(problem, state))
+            return (index < len(_INTERIORS)) & (~proved | (is_costly & (index == 0)))
+
+        def retry(carry: tuple) -> tuple:
+            best, inner, index = carry
+            tighter = problem._replace(interior=jnp.asarray(_INTERIORS, nearest.dtype)[index])
+            inner = self._iterate(tighter, inner, True, self.max_steps)
+            trial = settle(jnp.diagonal(inner.point.matrix), inner.point.certificate)
+            return select(trial[2] & (~best[2] | (trial[3] < best[3])), trial, best), inner, index + 1
+
+        first = settle(*wide_centre(problem.family, state.point.matrix, state.point.certificate))
+        return jax.lax.while_loop(is_poor, retry, (first, state, jnp.int32(0)))[0][:3]
+
+    def solve(
+        self, matrix: Array, family: Family, diagonal: bool, guess: Array | None, store: Store, warm: None = None
+    ) -> Solution:
+        problem, unit = _normalised(matrix, family)
+        if guess is None:
+            t = scalar_certificate(problem, diagonal)
+        else:  # a certificate of another matrix or constraint may be anything
+            usable = jnp.clip(jnp.nan_to_num(guess / unit, nan=1.0), problem.low, problem.high)
+            t = jnp.where(family.proves(matrix, guess), guess / unit, usable)
+        is_hopeless = diagonal & _is_out_of_reach(matrix, family)
+        # With a zero target there is nothing to iterate on, and the repair below still fails.
+        problem = problem._replace(target=jnp.where(is_hopeless, 0, problem.target))
+        state, t = self._converge(problem, t, diagonal, is_warm=guess is not None)
+
+        is_inside = family.proves(matrix, t * unit)
+        t = jnp.where(is_inside, t, state.point.certificate) * unit
+        nearest = jnp.where(is_inside, matrix, state.point.matrix * unit)
+        if diagonal:
+            nearest = set_diagonal(matrix, jnp.diagonal(nearest))
+
+            def settle(inner_diagonal: Array, inner_t: Array) -> tuple:
+                inner = inner_diagonal * unit, inner_t * unit
+                repaired = repair_diagonal(family, nearest, t, inner, store)
+                extra = (norm(repaired[0] - matrix) - norm(nearest - matrix)) / unit
+                return *repaired, extra
+
+            nearest, t, proved = self._finish_diagonal(problem, state, settle, nearest)
+        else:
+            nearest, proved, _ = clip(family.ball(t), nearest, store)
+
+        is_nearest = is_inside | state.converged
+        status = Status.where(is_nearest, Status.successful, Status.max_steps_reached)
+        is_euler_diagonal = diagonal & (family.h > 0)
+        failure = Status.where(is_euler_diagonal, Status.unreachable, Status.precision_exhausted)
+        status = Status.where(proved, status, failure)
+        return Solution(nearest, t, status, {"num_steps": state.num_steps}, state)
+
+    def tangents(
+        self, matrix: Array, family: Family, diagonal: bool, solution: Solution, tangents: tuple
+    ) -> tuple[Array, Array]:
+        problem, _ = _normalised(matrix, family)
+        # The projection is homogeneous in (matrix, R₀, 1/h), so its derivative has no unit.
+        is_inside = jnp.all(solution.matrix == matrix)
+        return implicit_tangents(
+            problem, solution.state, diagonal, is_inside, self.rtol, self.atol, self.max_steps, tangents
+        )

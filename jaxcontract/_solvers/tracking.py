@@ -1,0 +1,120 @@
+"""Follow the nearest admissible matrix through training, with a little work at each step.
+
+The matrix is moved into the ball of the current `t`, and `t` drifts down the gradient of half the
+squared displacement, so that the ball goes where the optimiser is pushing.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from .._family import Family
+from .._spectral.ball import Excess
+from .._spectral.basics import add_diagonal, diagonal, matmul, norm, scale, select, tiny
+from .._spectral.clip import Store, clip_by_products, excess_part
+
+_LONGEST_DRIFT = 0.05  # in one step, of the distance to the nearer end of the range of t
+_GAIN_UP, _GAIN_DOWN = 1.05, 0.7
+_DIAGONAL_STEPS = 10
+
+
+class Drift(NamedTuple):
+    """The move of `t` that the next step makes: `-gain · slope`, in units of its room."""
+
+    slope: Float[Array, " n"]
+    gain: Float[Array, ""]
+
+    @classmethod
+    def start(cls, t: Float[Array, "*batch n"]) -> "Drift":
+        return cls(jnp.zeros_like(t), jnp.ones(t.shape[:-1], t.dtype))
+
+    def follow(self, slope: Array) -> "Drift":
+        """Speed up while successive slopes agree, and back off when they swing."""
+        slope = jnp.nan_to_num(slope, posinf=0, neginf=0)
+        agreement = jnp.sum(slope * self.slope)
+        can_grow = (agreement > 0) & (self.gain * jnp.max(jnp.abs(slope)) < _LONGEST_DRIFT)
+        gain = jnp.where(can_grow, self.gain * _GAIN_UP, self.gain)
+        return Drift(slope, jnp.clip(jnp.where(agreement < 0, gain * _GAIN_DOWN, gain), 0.1, 1e12))
+
+
+class Tracked(NamedTuple):
+    matrix: Float[Array, "n n"]
+    certificate: Float[Array, " n"]
+    slope: Float[Array, " n"]  # for `Drift.follow`
+    proved: Bool[Array, ""]
+    slow: Bool[Array, ""]
+
+
+def _room(family: Family, t: Array, low: Array, high: Array) -> Array:
+    """The scale on which the ball changes with `t`: the distance to the nearer end of its range."""
+    return jnp.maximum(jnp.minimum(t - low, high - t), 1e-3 * family.r * t)
+
+
+def drifted(family: Family, matrix: Array, t: Array, drift: Drift) -> Float[Array, " n"]:
+    low, high = family.certificate_range(matrix)
+    move = jnp.clip(drift.gain * drift.slope, -_LONGEST_DRIFT, _LONGEST_DRIFT)
+    return jnp.clip(jnp.nan_to_num(t - move * _room(family, t, low, high)), low, high)
+
+
+def _slopes(family: Family, matrix: Array, t: Array, normal: Array) -> tuple[Array, Array]:
+    """The derivatives of `⟨normal, X⟩` by the matrix's diagonal and by `t`."""
+    ball, ball_slope = jax.jvp(family.ball, (t,), (jnp.ones_like(t),))  # each is entrywise in t
+    products = normal * ball.offset(matrix)
+    by_diagonal = diagonal(normal) * ball.left * ball.right
+    by_t = (
+        jnp.sum(products, axis=1) * ball_slope.left / ball.left
+        + jnp.sum(products, axis=0) * ball_slope.right / ball.right
+        + by_diagonal * ball_slope.shift
+        + diagonal(normal) * ball_slope.edge
+    )
+    return by_diagonal, by_t
+
+
+def track_full(family: Family, matrix: Array, t: Array, moved: Array, store: Store) -> Tracked:
+    """Clip into the ball of `t`. In its coordinates the matrix is within `moved` of it."""
+    ball = family.ball(t)
+    clipped = clip_by_products(ball, matrix, moved, store)
+    normal = scale(matrix - clipped.matrix, ball.left, ball.right)
+    slope = _slopes(family, clipped.matrix, t, normal)[1]
+    slope = slope * _room(family, t, *family.certificate_range(matrix))
+    return Tracked(clipped.matrix, t, slope, clipped.proved, clipped.slow)
+
+
+def track_diagonal(family: Family, matrix: Array, t: Array, moved: Array, store: Store) -> Tracked:
+    """Polyak steps on the diagonal and `t` together, until the check passes. It may give up."""
+    low, high = family.certificate_range(matrix)
+
+    def examine(matrix: Array, t: Array) -> tuple[Excess, Array]:
+        excess = family.ball(t).excess(matrix)
+        return excess, excess.is_negative()
+
+    def step(carry: tuple) -> tuple:
+        (current, t, slope, _, _), excess, count = carry
+        part = excess_part(excess, moved).matrix
+        weights = matmul(part, part)  # on the violated directions, and mostly on the worst
+        total = jnp.sum(diagonal(weights)) + tiny(t)
+        violation = norm(weights) / jnp.sqrt(total)
+        normal = 2 * matmul(family.ball(t).normalise(current), weights) / total
+        by_diagonal, by_t = _slopes(family, current, t, normal)
+
+        # Steepest descent in the ball's size and the diagonal's offset from the ball's centre.
+        # Growing the ball helps every direction at once; it stops where the range of t ends.
+        room = _room(family, t, low, high)
+        t_move = (family.centre_slope * by_diagonal - by_t) * (room / t / family.c) ** 2
+        move = -by_diagonal - family.centre_slope * t_move
+        fall = -jnp.sum(by_diagonal * move + by_t * t_move)
+        length = (1.2 + 0.3 * count.astype(t.dtype)) * violation / (fall + tiny(t))
+        is_wild = ~(length * jnp.max(jnp.abs(t_move) / (room + tiny(t))) < 0.5) | ~(violation < 1)
+
+        new_t = jnp.clip(t + length * t_move, low, high)
+        new = store(add_diagonal(current, length * move))
+        excess, proved = examine(new, new_t)
+        slope = slope + violation * by_t * room / 4
+        tracked = Tracked(new, new_t, slope, proved & ~is_wild, jnp.bool_(False))
+        return tracked, excess, select(is_wild, jnp.int32(_DIAGONAL_STEPS), count + 1)
+
+    excess, proved = examine(matrix, t)
+    carry = Tracked(matrix, t, jnp.zeros_like(t), proved, jnp.bool_(False)), excess, jnp.int32(0)
+    return jax.lax.while_loop(lambda c: ~c[0].proved & (c[2] < _DIAGONAL_STEPS), step, carry)[0]

@@ -1,0 +1,107 @@
+"""Spectral-norm balls, and the Cholesky test of whether a matrix lies in one.
+
+A ball maps a matrix to `X`, and holds the matrix when the *excess* `XᵀX - I` is negative
+semidefinite. Each excess comes with a diagonal *margin* that covers its rounding errors.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from .basics import (
+    add_diagonal,
+    diagonal,
+    epsilon,
+    gram,
+    rounding,
+    scale,
+    sym,
+    transpose_matmul,
+)
+
+
+class Excess(NamedTuple):
+    matrix: Float[Array, "k k"]
+    margin: Float[Array, " k"]
+
+    def padded(self, margins: float | Array) -> Float[Array, "k k"]:
+        return add_diagonal(self.matrix, margins * self.margin)
+
+    def is_negative(self, margins: float | Array = 1.0) -> Bool[Array, ""]:
+        factor = jax.lax.linalg.cholesky(-self.padded(margins), symmetrize_input=False)
+        # A failed factorisation, or a NaN anywhere in the input, reaches the last pivot.
+        return jnp.isfinite(factor[-1, -1]) & (factor[-1, -1] > 0)
+
+
+class NormBall(NamedTuple):
+    """The matrices of any shape with `‖W‖₂ ≤ radius`."""
+
+    radius: float
+
+    def normalise(self, matrix: Array) -> Array:
+        return matrix * (1 / self.radius)
+
+    def restore(self, x: Array) -> Array:
+        return x * self.radius
+
+    def unscale(self, step: Array) -> Array:
+        return step * self.radius
+
+    def excess(self, matrix: Array) -> Excess:
+        product = gram(self.normalise(matrix))
+        margin = jnp.full(product.shape[0], rounding(matrix), matrix.dtype)
+        return Excess(add_diagonal(product, -1.0), margin)
+
+
+class ScaledBall(NamedTuple):
+    """The square `B` with `‖X‖₂ ≤ 1`, where `X = Z + diag(edge)`, `Z = left (B + shift) right`.
+
+    The other factors are diagonal. Splitting `X` keeps the excess accurate when the ball is much
+    larger than `B`: then `X` is close to `I`, and only `Z` carries the information.
+    """
+
+    left: Float[Array, " n"]
+    right: Float[Array, " n"]
+    shift: Float[Array, " n"]
+    edge: Float[Array, " n"]
+    constant: Float[Array, " n"]  # edge² - 1, formed without cancellation
+    constant_size: Float[Array, " n"]  # the size of the terms that were summed for `constant`
+    left_error: Float[Array, " n"]  # the relative error of left², in units of eps
+
+    def offset(self, matrix: Array) -> Array:
+        """`Z`."""
+        return scale(add_diagonal(matrix, self.shift), self.left, self.right)
+
+    def normalise(self, matrix: Array) -> Array:
+        return add_diagonal(self.offset(matrix), self.edge)
+
+    def restore(self, x: Array) -> Array:
+        return add_diagonal(self.unscale(add_diagonal(x, -self.edge)), -self.shift)
+
+    def unscale(self, step: Array) -> Array:
+        """The change in `B` that changes `X` by `step`."""
+        return scale(step, 1 / self.left, 1 / self.right)
+
+    def excess(self, matrix: Array) -> Excess:
+        z = self.offset(matrix)
+        value = transpose_matmul(z, z) + 2 * sym(self.edge[:, None] * z)
+        return Excess(add_diagonal(value, self.constant), self._margin(jax.lax.stop_gradient(z)))
+
+    def _margin(self, z: Array) -> Array:
+        rows, cols, edge = jnp.sum(z * z, axis=1), jnp.sum(z * z, axis=0), jnp.abs(self.edge)
+        products = cols + edge * (jnp.sqrt(rows) + jnp.sqrt(cols)) + self.constant_size
+        # An error in row i of X reaches every column that the row touches.
+        longest_row = jnp.sqrt(jnp.max(jnp.abs(rows + self.edge * (2 * diagonal(z) + self.edge))))
+        shift_error = jnp.max(jnp.abs(self.shift) * self.left * self.right)
+        row_errors = longest_row * (shift_error + jnp.max(self.left_error) * longest_row)
+        return jax.lax.stop_gradient(rounding(z) * products + 4 * epsilon(z) * row_errors)
+
+
+Ball = NormBall | ScaledBall
+
+
+def contains(ball: Ball, matrix: Array, margins: float | Array = 1.0) -> Bool[Array, ""]:
+    """Whether `matrix` is in the ball, with `margins` times the rounding margin to spare."""
+    return ball.excess(matrix).is_negative(margins)

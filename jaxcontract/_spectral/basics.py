@@ -1,0 +1,118 @@
+"""Small matrix operations that the rest of the library shares."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float
+
+_Tree = TypeVar("_Tree")
+
+
+def matmul(a: Array, b: Array) -> Array:
+    """`a @ b` at full precision: by default a GPU rounds float32 products to TF32."""
+    return jnp.matmul(a, b, precision=jax.lax.Precision.HIGHEST)
+
+
+def transpose_matmul(a: Array, b: Array) -> Array:
+    """`aᵀ @ b` at full precision."""
+    return jnp.einsum("ki,kj->ij", a, b, precision=jax.lax.Precision.HIGHEST)
+
+
+def is_wide(x: Array) -> bool:
+    return x.shape[0] < x.shape[1]
+
+
+def gram(x: Float[Array, "rows cols"]) -> Float[Array, "k k"]:
+    """The smaller of `XᵀX` and `XXᵀ`."""
+    if is_wide(x):
+        return jnp.einsum("ik,jk->ij", x, x, precision=jax.lax.Precision.HIGHEST)
+    return transpose_matmul(x, x)
+
+
+def times(x: Float[Array, "rows cols"], factor: Float[Array, "k k"]) -> Float[Array, "rows cols"]:
+    """Multiply `x` by a function of `gram(x)`, on the side where it fits."""
+    return matmul(factor, x) if is_wide(x) else matmul(x, factor)
+
+
+def sym(x: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    return 0.5 * (x + x.T)
+
+
+def on_diagonal(x: Float[Array, "n n"]) -> Bool[Array, "n n"]:
+    return jnp.eye(x.shape[0], dtype=bool)
+
+
+def diagonal(x: Float[Array, "n n"]) -> Float[Array, " n"]:
+    # A masked sum fuses with its neighbours; jnp.diagonal lowers to a gather.
+    return jnp.sum(jnp.where(on_diagonal(x), x, 0), axis=0)
+
+
+def set_diagonal(x: Float[Array, "n n"], values: ArrayLike) -> Float[Array, "n n"]:
+    return jnp.where(on_diagonal(x), jnp.reshape(values, (1, -1)), x)
+
+
+def add_diagonal(x: Float[Array, "n n"], values: ArrayLike) -> Float[Array, "n n"]:
+    return jnp.where(on_diagonal(x), x + jnp.reshape(values, (1, -1)), x)
+
+
+def scale(x: Float[Array, "n k"], rows: Float[Array, " n"], cols: Float[Array, " k"]) -> Array:
+    """`diag(rows) @ x @ diag(cols)`."""
+    return rows[:, None] * x * cols[None, :]
+
+
+def compose(vectors: Float[Array, "n n"], values: Float[Array, " n"]) -> Float[Array, "n n"]:
+    """The symmetric matrix with these eigenvectors and eigenvalues."""
+    return matmul(vectors * values[None, :], vectors.T)
+
+
+def finite_or_zero(x: Array) -> Array:
+    """Keeps NaN and Inf away from LAPACK, which can hang on them."""
+    return jnp.where(jnp.isfinite(x), x, 0)
+
+
+def eigh(x: Float[Array, "n n"]) -> tuple[Float[Array, " n"], Float[Array, "n n"]]:
+    values, vectors = jnp.linalg.eigh(finite_or_zero(x))
+    return values, vectors
+
+
+def largest_eigenvalue(x: Float[Array, "n n"]) -> Float[Array, ""]:
+    """λ_max of the symmetric part; NaN for non-finite input."""
+    return jnp.where(jnp.all(jnp.isfinite(x)), eigh(x)[0][-1], jnp.nan)
+
+
+def norm(x: Array) -> Float[Array, ""]:
+    """The Frobenius norm."""
+    return jnp.sqrt(jnp.sum(x * x))
+
+
+def epsilon(x: Array) -> float:
+    return float(jnp.finfo(x.dtype).eps)
+
+
+def tiny(x: Array) -> float:
+    return float(jnp.finfo(x.dtype).tiny)
+
+
+def rounding(x: Array) -> float:
+    """The relative error allowed for forming and factorising a Gram matrix of `x`.
+
+    Independent errors grow as √n. The linear term covers sums of equal terms, whose errors align.
+    """
+    size = max(x.shape[-2:])
+    return epsilon(x) * (8 + 2 * math.sqrt(size) + size / 4)
+
+
+def select(condition: Array, if_true: _Tree, if_false: _Tree) -> _Tree:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+
+
+def rarely(condition: Array, branch: Callable[[_Tree], _Tree], value: _Tree) -> _Tree:
+    """`branch(value) if condition else value`. Unlike `lax.cond`, it still skips under `vmap`."""
+
+    def body(carry: tuple[Array, Any]) -> tuple[Array, Any]:
+        return jnp.zeros_like(condition), branch(carry[1])
+
+    return jax.lax.while_loop(lambda carry: carry[0], body, (condition, value))[1]

@@ -1,0 +1,58 @@
+"""How a projection ended."""
+
+from typing import TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+_Tree = TypeVar("_Tree")
+
+
+class Status(eqx.Enumeration):
+    """The outcome of a projection. Compare with `==`; `Status[status]` is its message.
+
+    After `successful` and `max_steps_reached` the matrix is admissible. After any other it is NaN.
+    """
+
+    successful = ""
+    max_steps_reached = (
+        "The solver stopped at max_steps. The matrix is admissible, but a nearer one may exist: "
+        "raise max_steps."
+    )
+    nonfinite = "The matrix contains NaN or Inf."
+    empty_set = (
+        "No matrix is admissible for this delta: the set is empty or has no interior. Raise delta."
+    )
+    unreachable = (
+        "No diagonal perturbation reaches the Euler constraint: the off-diagonal entries are too "
+        "large. Use perturbation='full', a smaller euler_step (more steps), or a larger delta; in "
+        "training, weight decay or a lower learning rate keeps those entries small."
+    )
+    precision_exhausted = (
+        "Rounding errors are larger than the admissible set, so nothing can be proved in this "
+        "dtype. Use float64, rescale the matrix, or raise delta or min_slope."
+    )
+    changed_after_proof = (
+        "The stored weights differ from those that keep_contractive last proved, and they are not "
+        "admissible. keep_contractive must be last in optax.chain: after adam, weight decay, ema "
+        "and any scaling. If you edited or loaded the weights, pass them through project_params."
+    )
+
+
+def has_failed(status: Status) -> Array:
+    return (status != Status.successful) & (status != Status.max_steps_reached)
+
+
+def raise_on_failure(value: _Tree, status: Status) -> _Tree:
+    """Raise now if the status is known, otherwise when `value` is computed."""
+    failed = has_failed(status)
+    if isinstance(failed, jax.core.Tracer):
+        return status.error_if(value, failed)
+    if jnp.any(failed):
+        index = tuple(int(i) for i in np.argwhere(failed)[0])
+        message = Status[jax.tree.map(lambda codes: codes[index], status)]
+        raise ValueError(f"At batch index {index}: {message}" if index else message)
+    return value

@@ -1,0 +1,163 @@
+"""What `keep_contractive` does to one matrix in one step."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, UInt32
+
+from .._bounds import search
+from .._family import Family
+from .._nodes import NormCapped
+from .._project import solve_one
+from .._solvers.interface import AbstractSolver
+from .._solvers.splitting import Splitting
+from .._solvers.tracking import Drift, drifted, track_diagonal, track_full
+from .._spectral.ball import NormBall, contains
+from .._spectral.basics import norm, rarely, select
+from .._spectral.clip import Store, clip_by_products, orthonormalise
+from .._status import Status, has_failed
+
+# Averaging or restoring proved weights rounds them. That is no misuse, so the recheck is lenient.
+_LENIENCE = -4.0
+
+
+class Memory(NamedTuple):
+    """What is kept about a weight between steps. A capped weight needs only the fingerprint."""
+
+    fingerprint: UInt32[Array, ""]
+    certificate: Array | None = None  # only for a weight that has no node to hold it
+    drift: Drift | None = None
+    r0: Float[Array, ""] | None = None  # of the last step
+    loosest_r0: Float[Array, ""] | None = None  # an average of past weights meets only this
+    warm: Any = None  # the exact solver's own
+
+
+class Step(NamedTuple):
+    update: Array
+    certificate: Array | None
+    memory: Memory
+    distance: Float[Array, ""]
+    slow: Bool[Array, ""]
+    status: Status
+
+
+def fingerprint(matrix: Array) -> UInt32[Array, ""]:
+    """A sum of bit patterns: exact in any order, so every device and compilation agrees on it."""
+    return jnp.sum(jax.lax.bitcast_convert_type(matrix, jnp.uint32), dtype=jnp.uint32)
+
+
+class _Proposal(NamedTuple):
+    """The optimiser's step, and how `optax.apply_updates` will round a change to it."""
+
+    weight: Array
+    update: Array
+    matrix: Array  # where the step ends, or zero if it is not finite
+    is_finite: Bool[Array, ""]
+
+    @classmethod
+    def of(cls, weight: Array, update: Array) -> "_Proposal":
+        update = update.astype(weight.dtype)
+        is_finite = jnp.isfinite(norm(weight + update))
+        return cls(weight, update, jnp.where(is_finite, weight + update, 0), is_finite)
+
+    def update_to(self, matrix: Array) -> Array:
+        return jnp.where(matrix == self.matrix, self.update, matrix - self.weight)
+
+    def store(self, matrix: Array) -> Array:
+        return jnp.where(matrix == self.matrix, matrix, self.weight + (matrix - self.weight))
+
+    def conclude(
+        self, matrix: Array, t: Array | None, old: Memory, new: Memory, slow: Array, status: Status
+    ) -> Step:
+        """A step that is not finite, or not proved, shows as NaN and leaves the memory alone."""
+        status = Status.where(self.is_finite, status, Status.successful)
+        is_good = self.is_finite & ~has_failed(status)
+        update = jnp.where(is_good, self.update_to(matrix), jnp.nan)
+        new = new._replace(fingerprint=fingerprint(self.weight + update))
+        distance = jnp.where(is_good, norm(matrix - self.matrix), 0)
+        return Step(update, t, select(is_good, new, old), distance, slow & is_good, status)
+
+    def was_changed(self, memory: Memory) -> Bool[Array, ""]:
+        return self.is_finite & (fingerprint(self.weight) != memory.fingerprint)
+
+
+def _status(proved: Array) -> Status:
+    return Status.where(proved, Status.successful, Status.precision_exhausted)
+
+
+def capped_step(node: NormCapped, weight: Array, update: Array, memory: Memory) -> Step:
+    proposal, ball = _Proposal.of(weight, update), NormBall(node.max_norm)
+    recheck = lambda _: ~contains(ball, weight, _LENIENCE)
+    is_misused = rarely(proposal.was_changed(memory), recheck, jnp.bool_(False))
+    moved = norm(ball.normalise(proposal.update))
+    if node.orthonormal:
+        clipped = orthonormalise(ball, proposal.matrix, moved == 0, proposal.store)
+    else:
+        clipped = clip_by_products(ball, proposal.matrix, moved, proposal.store)
+    status = Status.where(is_misused, Status.changed_after_proof, _status(clipped.proved))
+    return proposal.conclude(clipped.matrix, None, memory, memory, clipped.slow, status)
+
+
+def _recheck(family: Family, weight: Array, t: Array, has_node: bool) -> tuple[Array, Array]:
+    """Whether weights that were changed since their proof are inadmissible, and a `t` for them."""
+    if has_node:
+        return ~family.proves(weight, t, _LENIENCE), t
+
+    def search_again(_: tuple) -> tuple[Array, Array]:
+        # The state's t belongs to the last weights, and need not prove an average or a checkpoint.
+        best = search(weight, family, sharpness=1e-5, decides=True)
+        return best.floor > family.r0, best.certificate
+
+    return rarely(~family.proves(weight, t, _LENIENCE), search_again, (jnp.bool_(False), t))
+
+
+def _exact(
+    solver: AbstractSolver, diagonal: bool, family: Family, matrix: Array, t: Array, store: Store, warm: Any
+) -> tuple[Array, Array, Status, Any]:
+    solution = solve_one(solver, diagonal, matrix, family, t, store, warm)
+    return solution.matrix, solution.certificate, solution.status, solver.warm_start(solution)
+
+
+def contractive_step(
+    family: Family,
+    solver: AbstractSolver | None,
+    diagonal: bool,
+    weight: Array,
+    update: Array,
+    certificate: Array | None,
+    memory: Any,
+) -> Step:
+    proposal, has_node = _Proposal.of(weight, update), certificate is not None
+    stored_t = certificate.astype(weight.dtype) if certificate is not None else memory.certificate
+    loosest = family._replace(r0=memory.loosest_r0)
+    is_misused, old_t = rarely(
+        proposal.was_changed(memory),
+        lambda _: _recheck(loosest, weight, stored_t, has_node and solver is None),
+        (jnp.bool_(False), stored_t),
+    )
+    drift, warm, slow = memory.drift, memory.warm, jnp.bool_(False)
+    if solver is not None:
+        matrix, t, status, warm = _exact(
+            solver, diagonal, family, proposal.matrix, old_t, proposal.store, warm
+        )
+    else:
+        # A weight that is not being updated, as when its optimiser is set_to_zero, stays put.
+        is_still = jnp.all(proposal.update == 0) & (family.r0 == memory.r0)
+        t = jnp.where(is_still, old_t, drifted(family, proposal.matrix, old_t, drift))
+        before = family._replace(r0=memory.r0).ball(old_t).normalise(weight)
+        moved = norm(family.ball(t).normalise(proposal.matrix) - before)
+        track = track_diagonal if diagonal else track_full
+        matrix, new_t, slope, proved, slow = track(family, proposal.matrix, t, moved, proposal.store)
+        drift, status = drift.follow(slope), _status(proved)
+        if diagonal:
+            slow = ~proved
+            exact = lambda _: _exact(Splitting(), True, family, proposal.matrix, t, proposal.store, None)[:3]
+            matrix, new_t, status = rarely(slow, exact, (matrix, new_t, status))
+        t = new_t
+    status = Status.where(family.is_empty(), Status.empty_set, status)
+    status = Status.where(is_misused, Status.changed_after_proof, status)
+    t = jnp.where(proposal.is_finite & ~has_failed(status), t, stored_t)
+    loosest_r0 = jnp.maximum(memory.loosest_r0, family.r0)
+    new = Memory(memory.fingerprint, None if has_node else t, drift, family.r0, loosest_r0, warm)
+    return proposal.conclude(matrix, t, memory, new, slow, status)

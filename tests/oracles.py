@@ -1,0 +1,78 @@
+"""Ground truth in NumPy and CVXPY. Nothing here uses the library's numerics."""
+
+import itertools
+import warnings
+
+import cvxpy as cp
+import numpy as np
+
+
+def corners(n, m):
+    return np.array(list(itertools.product([m, 1.0], repeat=n)))
+
+
+def worst_rate(matrix, constraint):
+    """The true δ of a matrix: the worst of all 2ⁿ corners, in float64."""
+    matrix = np.asarray(matrix, np.float64)
+    n, h, leak = matrix.shape[-1], constraint.euler_step, constraint.leak
+    scaled = corners(n, constraint.min_slope)[:, :, None] * matrix[..., None, :, :]
+    if h is None:
+        values = np.linalg.eigvalsh(scaled + np.swapaxes(scaled, -1, -2))[..., -1] / 2
+        return values.max(axis=-1) - leak
+    gains = np.linalg.norm((1 - h * leak) * np.eye(n) + h * scaled, 2, axis=(-2, -1))
+    return np.log(np.maximum(gains.max(axis=-1), 1e-300)) / h
+
+
+def assert_admissible(matrix, constraint, delta=None):
+    delta = constraint.delta if delta is None else delta
+    assert np.isfinite(matrix).all()
+    assert np.max(worst_rate(matrix, constraint)) <= delta + 1e-12
+
+
+def certificate_constraints(b, constraint, delta=None):
+    """The S-procedure on the slope bounds, written out from its definition."""
+    n, m, h, leak = b.shape[0], constraint.min_slope, constraint.euler_step, constraint.leak
+    delta = constraint.delta if delta is None else delta
+    c, r, eye = (1 + m) / 2, (1 - m) / 2, np.eye(n)
+    t = cp.diag(cp.Variable(n, nonneg=True))
+    if h is None:
+        corner = 2 * (delta + leak) * eye - c * (b + b.T) - r * t
+        return [cp.bmat([[corner, r**0.5 * b.T], [r**0.5 * b, t]]) >> 0]
+    rho, zero = np.exp(delta * h), np.zeros((n, n))
+    u, v = (1 - h * leak) * eye + h * c * b, h * r * b
+    return [cp.bmat([[rho**2 * eye, u.T, v.T], [u, eye - t, zero], [v, zero, t]]) >> 0]
+
+
+def corner_constraints(b, constraint):
+    bound = 2 * (constraint.delta + constraint.leak) * np.eye(b.shape[0])
+    slopes = map(np.diag, corners(b.shape[0], constraint.min_slope))
+    return [d @ b + b.T @ d << bound for d in slopes]
+
+
+def nearest(matrix, constraint, perturbation="full", constraints=certificate_constraints):
+    """CVXPY's nearest matrix and its distance."""
+    matrix = np.asarray(matrix, np.float64)
+    full = perturbation == "full"
+    change = cp.Variable(matrix.shape if full else len(matrix))
+    b = matrix + (change if full else cp.diag(change))
+    problem = cp.Problem(cp.Minimize(cp.norm(cp.vec(change, "C"))), constraints(b, constraint))
+    with warnings.catch_warnings(action="ignore"):
+        problem.solve(cp.CLARABEL)
+    return b.value, problem.value
+
+
+def hard_matrices(n, seed=0):
+    """The shapes of matrix that break solvers."""
+    rng = np.random.default_rng(seed)
+    gaussian, eye = rng.normal(size=(n, n)), np.eye(n)
+    return {
+        "gaussian": gaussian,
+        "zero": 0 * eye,
+        "identity": eye,
+        "minus identity": -eye,
+        "skew": gaussian - gaussian.T,
+        "jordan": np.eye(n, k=1) - 0.1 * eye,
+        "rank one": np.outer(gaussian[0], gaussian[-1]),
+        "ones": np.ones((n, n)),
+        "uneven rows": np.logspace(-2, 2, n)[:, None] * gaussian,
+    }
