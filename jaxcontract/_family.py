@@ -4,6 +4,7 @@ With `c = (1+m)/2`, `r = (1-m)/2` and `T = diag(t)`, the ball of `t` is
 `‖L^{-1/2} (B + cαT) R^{-1/2}‖₂ ≤ 1`. The exact flow is the case `h = 0`.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -67,31 +68,36 @@ class Family(NamedTuple):
     def radius(self, t: Array) -> Array:
         return jnp.sqrt(self.left(t)) * jnp.sqrt(self.right(t))
 
-    def _ball(self, t: _Vector, r0: _Scalar, right: _Vector) -> ScaledBall:
+    def _ball(self, t: _Vector, r0: _Scalar, right: _Vector, reach: ArrayLike) -> ScaledBall:
+        """`reach` bounds the length of the rows of `X`."""
         # Past its pole L is positive again and the ball would be wrong; NaN fails every check.
         t = jnp.where((t > 0) & (self._pole_distance(t) > 0), t, jnp.nan)
         bend = self.bend(t)
         left = jnp.sqrt((1 + bend) / t)
-        curvature = self.alpha**2 * self.m * t * bend
+        shift, curvature = self.alpha * self.near_edge * t, self.alpha**2 * self.m * t * bend
+        # An error in one row's shift or L reaches every column that the row touches.
+        left_error = bend / (1 + bend) / self._pole_distance(t)
+        row_error = reach * jnp.max(jnp.abs(shift) * left * right + reach * left_error)
         return ScaledBall(
             left=left,
             right=right,
-            shift=self.alpha * self.near_edge * t,
+            shift=shift,
             edge=self.alpha * jnp.sqrt(self.m) * (t * left) * right,
             constant=(curvature - r0) * right * right,
-            constant_size=(curvature + jnp.abs(r0)) * right * right,
-            left_error=bend / (1 + bend) / self._pole_distance(t),
+            floor=rounding(t) * (curvature + jnp.abs(r0)) * right * right + 4 * epsilon(t) * row_error,
         )
 
     def ball(self, t: _Vector) -> ScaledBall:
-        return self._ball(t, self.r0, 1 / jnp.sqrt(self.right(t)))
+        return self._ball(t, self.r0, 1 / jnp.sqrt(self.right(t)), 1.0)
 
     def proves(self, matrix: Array, t: _Vector, margins: float = 1.0) -> Bool[Array, ""]:
         return contains(self.ball(t), matrix, margins)
 
     def growth(self, matrix: Float[Array, "n n"], t: _Vector) -> Excess:
         """The matrix that is `⪯ R₀` when `t` proves the matrix. It does not depend on δ."""
-        return self._ball(t, jnp.zeros_like(self.r0), jnp.ones_like(t)).excess(matrix)
+        unscaled = functools.partial(self._ball, t, jnp.zeros_like(self.r0), jnp.ones_like(t))
+        reach = jnp.sqrt(jnp.max(jnp.sum(unscaled(0.0).normalise(matrix) ** 2, axis=1)))
+        return unscaled(reach).excess(matrix)
 
     def proved_r0(self, matrix: Float[Array, "n n"], t: _Vector) -> _Scalar:
         """The smallest `R₀` whose ball holds the matrix, rounded up; infinite for a bad `t`."""

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._spectral.basics import compose, diagonal, eigh, norm, scale, set_diagonal, tiny
-from .._spectral.clip import clip_along, overshoot
+from .._spectral.clip import fraction_of, overshoot, shrink
 from .lift import Point, Problem
 
 _BISECTIONS = 6  # leaves t within about 10 % of the best, which the first iterations absorb
@@ -44,7 +44,7 @@ def clipped_start(problem: Problem, t: Array, diagonal_only: bool) -> tuple[Poin
     """The target clipped into the ball of `t`, and the multiplier of that clip."""
     family, ball = problem.family, problem.family.ball(t)
     values, vectors = eigh(ball.excess(problem.target).matrix)
-    matrix = clip_along(ball, problem.target, values, vectors)
+    matrix = shrink(ball, problem.target, fraction_of(values, vectors))
     weights = jnp.sqrt(jnp.mean(family.left(t) * family.right(t)) / 2) * ball.right
     multiplier = scale(compose(vectors, overshoot(values)), weights, weights)
     if diagonal_only:

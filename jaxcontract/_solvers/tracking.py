@@ -17,26 +17,29 @@ from .._spectral.clip import Store, clip_by_products, excess_part
 
 _LONGEST_DRIFT = 0.05  # in one step, of the distance to the nearer end of the range of t
 _GAIN_UP, _GAIN_DOWN = 1.05, 0.7
+_MOMENTUM = 0.8  # the gain is limited by the stiffest direction of t; this speeds up the rest
 _DIAGONAL_STEPS = 10
 
 
 class Drift(NamedTuple):
-    """The move of `t` that the next step makes: `-gain · slope`, in units of its room."""
+    """The move of `t` that the next step makes: `-gain · velocity`, in units of its room."""
 
     slope: Float[Array, " n"]
+    velocity: Float[Array, " n"]
     gain: Float[Array, ""]
 
     @classmethod
     def start(cls, t: Float[Array, "*batch n"]) -> "Drift":
-        return cls(jnp.zeros_like(t), jnp.ones(t.shape[:-1], t.dtype))
+        return cls(jnp.zeros_like(t), jnp.zeros_like(t), jnp.ones(t.shape[:-1], t.dtype))
 
     def follow(self, slope: Array) -> "Drift":
         """Speed up while successive slopes agree, and back off when they swing."""
         slope = jnp.nan_to_num(slope, posinf=0, neginf=0)
+        velocity = slope + _MOMENTUM * self.velocity
         agreement = jnp.sum(slope * self.slope)
-        can_grow = (agreement > 0) & (self.gain * jnp.max(jnp.abs(slope)) < _LONGEST_DRIFT)
+        can_grow = (agreement > 0) & (self.gain * norm(velocity) < _LONGEST_DRIFT)
         gain = jnp.where(can_grow, self.gain * _GAIN_UP, self.gain)
-        return Drift(slope, jnp.clip(jnp.where(agreement < 0, gain * _GAIN_DOWN, gain), 0.1, 1e12))
+        return Drift(slope, velocity, jnp.clip(jnp.where(agreement < 0, gain * _GAIN_DOWN, gain), 0.1, 1e12))
 
 
 class Tracked(NamedTuple):
@@ -54,7 +57,7 @@ def _room(family: Family, t: Array, low: Array, high: Array) -> Array:
 
 def drifted(family: Family, matrix: Array, t: Array, drift: Drift) -> Float[Array, " n"]:
     low, high = family.certificate_range(matrix)
-    move = jnp.clip(drift.gain * drift.slope, -_LONGEST_DRIFT, _LONGEST_DRIFT)
+    move = jnp.clip(drift.gain * drift.velocity, -_LONGEST_DRIFT, _LONGEST_DRIFT)
     return jnp.clip(jnp.nan_to_num(t - move * _room(family, t, low, high)), low, high)
 
 
@@ -92,7 +95,7 @@ def track_diagonal(family: Family, matrix: Array, t: Array, moved: Array, store:
 
     def step(carry: tuple) -> tuple:
         (current, t, slope, _, _), excess, count = carry
-        part = excess_part(excess, moved).matrix
+        part = excess_part(excess, moved)
         weights = matmul(part, part)  # on the violated directions, and mostly on the worst
         total = jnp.sum(diagonal(weights)) + tiny(t)
         violation = norm(weights) / jnp.sqrt(total)

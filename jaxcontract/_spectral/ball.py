@@ -20,6 +20,7 @@ from .basics import (
     sym,
     transpose_matmul,
 )
+from .cholesky import is_positive_definite
 
 
 class Excess(NamedTuple):
@@ -30,9 +31,7 @@ class Excess(NamedTuple):
         return add_diagonal(self.matrix, margins * self.margin)
 
     def is_negative(self, margins: float | Array = 1.0) -> Bool[Array, ""]:
-        factor = jax.lax.linalg.cholesky(-self.padded(margins), symmetrize_input=False)
-        # A failed factorisation, or a NaN anywhere in the input, reaches the last pivot.
-        return jnp.isfinite(factor[-1, -1]) & (factor[-1, -1] > 0)
+        return is_positive_definite(-self.padded(margins))
 
 
 class NormBall(NamedTuple):
@@ -67,8 +66,7 @@ class ScaledBall(NamedTuple):
     shift: Float[Array, " n"]
     edge: Float[Array, " n"]
     constant: Float[Array, " n"]  # edge² - 1, formed without cancellation
-    constant_size: Float[Array, " n"]  # the size of the terms that were summed for `constant`
-    left_error: Float[Array, " n"]  # the relative error of left², in units of eps
+    floor: Float[Array, " n"]  # the margin for the rounding errors in the fields above
 
     def offset(self, matrix: Array) -> Array:
         """`Z`."""
@@ -86,17 +84,10 @@ class ScaledBall(NamedTuple):
 
     def excess(self, matrix: Array) -> Excess:
         z = self.offset(matrix)
-        value = transpose_matmul(z, z) + 2 * sym(self.edge[:, None] * z)
-        return Excess(add_diagonal(value, self.constant), self._margin(jax.lax.stop_gradient(z)))
-
-    def _margin(self, z: Array) -> Array:
-        rows, cols, edge = jnp.sum(z * z, axis=1), jnp.sum(z * z, axis=0), jnp.abs(self.edge)
-        products = cols + edge * (jnp.sqrt(rows) + jnp.sqrt(cols)) + self.constant_size
-        # An error in row i of X reaches every column that the row touches.
-        longest_row = jnp.sqrt(jnp.max(jnp.abs(rows + self.edge * (2 * diagonal(z) + self.edge))))
-        shift_error = jnp.max(jnp.abs(self.shift) * self.left * self.right)
-        row_errors = longest_row * (shift_error + jnp.max(self.left_error) * longest_row)
-        return jax.lax.stop_gradient(rounding(z) * products + 4 * epsilon(z) * row_errors)
+        value = sym(transpose_matmul(z, add_diagonal(z, 2 * self.edge)))
+        squares = jnp.sum(z * z, axis=0) + jnp.sum(z * z, axis=1)
+        margin = rounding(z) * (squares + jnp.abs(self.edge) * jnp.sqrt(2 * squares)) + self.floor
+        return Excess(add_diagonal(value, self.constant), jax.lax.stop_gradient(margin))
 
 
 Ball = NormBall | ScaledBall

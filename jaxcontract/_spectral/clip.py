@@ -11,21 +11,22 @@ from .ball import Ball, Excess, NormBall, contains
 from .basics import (
     add_diagonal,
     compose,
-    diagonal,
     eigh,
     finite_or_zero,
     matmul,
     norm,
+    on_diagonal,
     rarely,
+    rounding,
     times,
     tiny,
 )
-from .positive_part import PositivePart, positive_part
+from .positive_part import positive_part
 
 # How a matrix will be rounded on its way into storage. Proofs are about the stored matrix.
 Store = Callable[[Array], Array]
 
-_FAR = 3.0  # past this excess, XᵀX has lost too many digits of the small singular values
+_FAR = 2.0  # past this entry of X, XᵀX starts to lose the small singular values
 _ATTEMPTS = 12
 
 
@@ -55,10 +56,16 @@ def shrink(ball: Ball, matrix: Array, fraction: Float[Array, "k k"]) -> Array:
     return matrix - ball.unscale(times(ball.normalise(matrix), fraction))
 
 
-def clip_along(ball: Ball, matrix: Array, values: Array, vectors: Array) -> Array:
-    """Clip, given the eigendecomposition of the excess."""
+def fraction_of(values: Array, vectors: Array) -> Float[Array, "k k"]:
+    """What `shrink` needs to clip exactly, from the eigendecomposition of the excess."""
     over = overshoot(values)
-    return shrink(ball, matrix, compose(vectors, over / (1 + over)))
+    return compose(vectors, over / (1 + over))
+
+
+def _clip_fraction(excess: Excess, attempt: Array) -> Float[Array, "k k"]:
+    # Rounding can undo a clip, so each attempt aims further inside.
+    spare = spare_margins(excess.matrix) * 3 ** attempt.astype(excess.margin.dtype) * excess.margin
+    return fraction_of(*eigh(add_diagonal(excess.matrix, jnp.minimum(spare, 1))))
 
 
 def _clip_by_svd(ball: Ball, matrix: Array, orthonormal: bool) -> Array:
@@ -66,67 +73,58 @@ def _clip_by_svd(ball: Ball, matrix: Array, orthonormal: bool) -> Array:
     return ball.restore(matmul(left if orthonormal else left * jnp.minimum(values, 1)[None], right))
 
 
-def _clip_once(ball: Ball, matrix: Array, attempt: Array) -> Array:
-    excess = ball.excess(matrix)
-    # Rounding can undo a clip, so each attempt aims further inside.
-    values, vectors = eigh(excess.padded(spare_margins(matrix) * 3 ** attempt.astype(matrix.dtype)))
-    is_far = ~(values[-1] <= _FAR) | ~jnp.all(jnp.isfinite(excess.matrix))
-    clipped = clip_along(ball, matrix, values, vectors)
-    return rarely(is_far, lambda _: _clip_by_svd(ball, matrix, orthonormal=False), clipped)
+def _until_proved(
+    ball: Ball, start: Array, advance: Callable[[Array, Excess, Array], tuple[Array, Array]]
+) -> Clipped:
+    """Repeat `matrix, slow = advance(matrix, excess, attempt)` until the ball holds the matrix."""
 
-
-def _until_proved(ball: Ball, start: Array, advance: Callable[[Array, Array], Array]) -> tuple:
-    """Apply `advance(matrix, attempt)` until the ball holds the matrix; count the attempts."""
+    def examined(matrix: Array, slow: Array, attempt: Array) -> tuple[Clipped, Excess, Array]:
+        excess = ball.excess(matrix)
+        return Clipped(matrix, excess.is_negative(), slow), excess, attempt
 
     def body(carry: tuple) -> tuple:
-        matrix, _, attempt = carry
-        matrix = advance(matrix, attempt)
-        return matrix, contains(ball, matrix), attempt + 1
+        current, excess, attempt = carry
+        return examined(*advance(current.matrix, excess, attempt), attempt + 1)
 
-    carry = (start, contains(ball, start), jnp.int32(0))
-    return jax.lax.while_loop(lambda c: ~c[1] & (c[2] < _ATTEMPTS), body, carry)
+    carry = examined(start, jnp.bool_(False), jnp.int32(0))
+    return jax.lax.while_loop(lambda c: ~c[0].proved & (c[2] < _ATTEMPTS), body, carry)[0]
 
 
 def clip(ball: Ball, matrix: Array, store: Store = unrounded) -> Clipped:
     """Clip by eigendecomposition. A matrix that the ball holds comes back unchanged."""
-    matrix, proved, attempts = _until_proved(
-        ball, store(matrix), lambda current, attempt: store(_clip_once(ball, current, attempt))
-    )
-    return Clipped(matrix, proved, attempts > 0)
+
+    def advance(current: Array, excess: Excess, attempt: Array) -> tuple[Array, Array]:
+        return store(shrink(ball, current, _clip_fraction(excess, attempt))), jnp.bool_(True)
+
+    is_far = ~(jnp.max(jnp.abs(ball.normalise(matrix))) < _FAR)
+    matrix = rarely(is_far, lambda far: _clip_by_svd(ball, far, orthonormal=False), matrix)
+    return _until_proved(ball, store(matrix), advance)
 
 
-def excess_part(excess: Excess, moved: Float[Array, ""]) -> PositivePart:
+def excess_part(excess: Excess, moved: Float[Array, ""]) -> Float[Array, "k k"]:
     """The positive part of an excess, when `X` is within `moved` of a point of the unit ball."""
     q = excess.padded(2.0)
     size = norm(q) + tiny(q)
-    top = jnp.minimum(moved * (2 + moved) + 2 * jnp.max(excess.margin), size)
-    part = positive_part(q, top, jnp.minimum(size, 1))
-    # The witness is to refute the test that `contains` makes, which has one margin fewer.
-    return part._replace(witness=part.witness - jnp.sum(excess.margin))
+    top = jnp.minimum(moved * (2 + moved) + 2 * jnp.sum(excess.margin), size)
+    return positive_part(q, top, jnp.minimum(size, 1))
 
 
 def clip_by_products(ball: Ball, matrix: Array, moved: Float[Array, ""], store: Store) -> Clipped:
-    """Clip a matrix whose `X` is within `moved` of the unit ball, by products and one check.
+    """Clip a matrix whose `X` is within `moved` of the unit ball, by products alone.
 
-    With `P ⪰ XᵀX - I`, the matrix `X (I - P/2)` is inside. If the check says otherwise, or the
+    With `P + P²/2 ⪰ XᵀX - I` and `P ⪯ I`, the matrix `X (I - P/2)` is inside. If the check says otherwise, or the
     step is too large for that first-order formula, an eigendecomposition takes over.
     """
-    part = excess_part(ball.excess(matrix), moved)
-    clipped = store(shrink(ball, matrix, part.matrix / 2))
-    size = norm(part.matrix)
-    is_small = (size < 0.5) | (size * size < 0.5 * jnp.sum(diagonal(part.matrix)))
-    # Without a witness that it is outside, the input is tried first: it may stay as it is.
-    is_outside = part.witness > 0
-    retries = (is_small & ~is_outside).astype(jnp.int32)
 
-    def advance(current: Array, attempt: Array) -> Array:
-        source = jnp.where(attempt == retries, matrix, current)
-        slow = lambda _: store(_clip_once(ball, source, attempt - retries))
-        return rarely(attempt >= retries, slow, clipped)
+    def advance(current: Array, excess: Excess, attempt: Array) -> tuple[Array, Array]:
+        part = excess_part(excess, moved)
+        # ‖P‖² / trace P is close to λ_max(P) whether few or many directions are clipped.
+        is_small = jnp.sum(part * part) < jnp.maximum(0.5 * jnp.sum(jnp.where(on_diagonal(part), part, 0)), 0.25)
+        is_slow = (attempt > 0) | ~is_small
+        slow = lambda _: _clip_fraction(excess, attempt)
+        return store(shrink(ball, current, rarely(is_slow, slow, part / 2))), is_slow
 
-    start = jnp.where(is_small & is_outside, clipped, matrix)
-    result, proved, attempts = _until_proved(ball, start, advance)
-    return Clipped(result, proved, attempts > retries)
+    return _until_proved(ball, matrix, advance)
 
 
 def orthonormalise(ball: NormBall, matrix: Array, is_still: Array, store: Store) -> Clipped:
@@ -139,11 +137,10 @@ def orthonormalise(ball: NormBall, matrix: Array, is_still: Array, store: Store)
     stepped = store(shrink(ball, matrix, (q + residual) / 2 - matmul(q, residual) / 4))
     is_far = ~(norm(square) < 0.5)
 
-    def advance(current: Array, attempt: Array) -> Array:
+    def advance(current: Array, _: Excess, attempt: Array) -> tuple[Array, Array]:
         source = jnp.where(attempt == 0, matrix, current)
-        gap = jnp.max(excess.margin) * 2 ** attempt.astype(matrix.dtype)
-        return store(_clip_by_svd(ball, source, orthonormal=True) * (1 - gap))
+        gap = rounding(matrix) * 2 ** attempt.astype(matrix.dtype)
+        return store(_clip_by_svd(ball, source, orthonormal=True) * (1 - gap)), jnp.bool_(True)
 
     start = jnp.where(is_still, matrix, jnp.where(is_far, jnp.nan, stepped))
-    result, proved, attempts = _until_proved(ball, start, advance)
-    return Clipped(result, proved, attempts > 0)
+    return _until_proved(ball, start, advance)

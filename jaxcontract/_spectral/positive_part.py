@@ -8,7 +8,6 @@ training step, whose few positive eigenvalues sit at the very edge of the spectr
 """
 
 import functools
-from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,53 +16,53 @@ from jaxtyping import Array, Float
 from .basics import add_diagonal, matmul
 
 _SQUARINGS = 8
-_TOPS = 2.0 ** np.arange(-13, 5)  # one schedule for each bound on λ_max / |λ_min|
+_TOPS = 2.0 ** np.arange(-12, 3)  # one schedule for each bound on λ_max / |λ_min|
 _RIPPLE = 2e-4  # how far, relative to that bound, eigenvalues clear of the gap may be moved
 
 
 @functools.cache
 def _schedules() -> np.ndarray:
-    """For each of `_TOPS`: the pairs `(a, b)` of `Y ← aY² + b`, and last `(shortfall, 0)`."""
-    top = _TOPS[:, None, None]
-    gap = np.geomspace(1e-4, 0.9, 48)[None, :, None]  # try each width, keep the best
-    grid = np.linspace(0, 1, 160)[None, None, :] ** 3
-    q = np.concatenate(np.broadcast_arrays(-grid, top * grid, gap)[:2], axis=-1)
+    """For each of `_TOPS`: the pairs `(a, b)` of `Y ← aY² + b`, and last `(shortfall, dip)`."""
+    # Try many gaps, and ways to share the squarings between the two ends; keep the best of each.
+    tries = np.meshgrid(np.geomspace(2e-4, 0.5, 28), [0.3, 0.6, 1.0], [0.35, 0.5, 0.7, 1.0])
+    below, skew, urgency = (values.reshape(1, -1, 1) for values in tries)
+    top = 1.25 * _TOPS[:, None, None]  # with room for the shift by the shortfall
+    above = np.minimum(below * skew, top / 2)
+    grid = np.linspace(0, 1, 12)
+    q = np.concatenate(np.broadcast_arrays(-below * grid, above * grid), axis=-1)
 
-    # The images of Q and of the gap's two ends, and the affine map that is still to be applied.
-    x, low, high = ((v + 1) / (1 + top) for v in (q, -gap, np.minimum(gap / 2, top / 2)))
+    # The images of the gap and of its two ends, and the affine map that is still to be applied.
+    x, low, high = ((v + 1) / (1 + top) for v in (q, -below, above))
     slope = offset = np.ones_like(low) / (1 + top)
     pairs = []
     for _ in range(_SQUARINGS):
-        # The unwanted end must converge further: it multiplies the larger eigenvalues.
-        lower = np.sqrt(low) > 1 - high
+        lower = low**urgency > 1 - high
         pivot = np.where(lower, low / 2, (1 + high) / 2)
         width = np.where(lower, 1 - pivot, pivot)
         pairs.append((slope / width, (offset - pivot) / width))
         slope, offset = np.where(lower, 1.0, -1.0), np.where(lower, 0.0, 1.0)
         x, low, high = (slope * ((v - pivot) / width) ** 2 + offset for v in (x, low, high))
-    shortfall = 1.02 * np.max(q * (1 - x), axis=-1, keepdims=True)  # 2 % for the grid's spacing
-    pairs += [(slope, offset), (shortfall, np.zeros_like(shortfall))]
 
-    overshoot = np.max(-q * x, axis=-1)
-    ripple = np.max(np.where(q < -gap, -q * x, 0), axis=-1)
-    error = np.where(ripple < _RIPPLE * top[..., 0], shortfall[..., 0] + overshoot / 3, np.inf)
-    table = np.moveaxis(np.array(pairs)[..., 0], (0, 1), (2, 3))
-    return table[np.arange(len(_TOPS)), np.argmin(error, axis=1)]
+    # The most by which x·step(x) falls below x - x²/2, and below 0. The 5 % is for the grid.
+    past_gap = np.minimum(top * (1 - high), (1 - high) ** 2 / 2)
+    shortfall = 1.05 * np.maximum(np.max(q * (1 - x), axis=-1, keepdims=True), past_gap)
+    dip = np.max(-q * x, axis=-1, keepdims=True)
+    pairs += [(slope, offset), (shortfall, dip)]
 
-
-class PositivePart(NamedTuple):
-    matrix: Float[Array, "n n"]  # close to Q₊, and ⪰ Q
-    witness: Float[Array, ""]  # at most the trace of Q₊, so Q is not ⪯ 0 if this is positive
+    is_usable = (low < _RIPPLE * np.minimum(top, 1)) & (shortfall < top / 5) & (high > 0.9)
+    best = np.argmin(np.where(is_usable, shortfall + dip, np.inf)[..., 0], axis=1)
+    return np.moveaxis(np.array(pairs)[..., 0], (0, 1), (2, 3))[np.arange(len(_TOPS)), best]
 
 
-def positive_part(q: Float[Array, "n n"], top: Array, bottom: Array) -> PositivePart:
-    """Approximate `Q₊` for a spectrum within `[-bottom, top]`. Outside that range it diverges."""
+def positive_part(q: Float[Array, "n n"], top: Array, bottom: Array) -> Float[Array, "n n"]:
+    """A `P` close to `Q₊` with `P + P²/2 ⪰ Q`, if the spectrum is in `[-bottom, top]`."""
     level = jnp.ceil(jnp.log2(top / (bottom * float(_TOPS[0]))))
     level = jnp.clip(jnp.nan_to_num(level), 0, len(_TOPS) - 1).astype(jnp.int32)
     schedule = jnp.asarray(_schedules(), q.dtype)[level]
-    # Shifting Q up by the most that x·step(x) falls short of x makes the result an upper bound.
+    # Shifting Q up by the shortfall turns the approximation into a bound.
     shifted = add_diagonal(q, schedule[-1, 0] * bottom)
     step = add_diagonal(schedule[0, 0] / bottom * shifted, schedule[0, 1])
     for k in range(1, _SQUARINGS + 1):
         step = add_diagonal(schedule[k, 0] * matmul(step, step), schedule[k, 1])
-    return PositivePart(matmul(shifted, step), jnp.sum(q * step))
+    # Adding the dip too balances the outward push on directions that are just inside.
+    return matmul(add_diagonal(shifted, schedule[-1, 1] * bottom), step)

@@ -20,6 +20,7 @@ from .._status import Status, has_failed
 
 # Averaging or restoring proved weights rounds them. That is no misuse, so the recheck is lenient.
 _LENIENCE = -4.0
+_FINGERPRINT_ENTRIES = 4096
 
 
 class Memory(NamedTuple):
@@ -44,7 +45,9 @@ class Step(NamedTuple):
 
 def fingerprint(matrix: Array) -> UInt32[Array, ""]:
     """A sum of bit patterns: exact in any order, so every device and compilation agrees on it."""
-    return jnp.sum(jax.lax.bitcast_convert_type(matrix, jnp.uint32), dtype=jnp.uint32)
+    # A misplaced transform changes every row, so a large matrix needs only some of them summed.
+    rows = matrix[:: max(1, matrix.size // _FINGERPRINT_ENTRIES)]
+    return jnp.sum(jax.lax.bitcast_convert_type(rows, jnp.uint32), dtype=jnp.uint32)
 
 
 class _Proposal(NamedTuple):
@@ -52,14 +55,13 @@ class _Proposal(NamedTuple):
 
     weight: Array
     update: Array
-    matrix: Array  # where the step ends, or zero if it is not finite
+    matrix: Array  # where the step ends
     is_finite: Bool[Array, ""]
 
     @classmethod
     def of(cls, weight: Array, update: Array) -> "_Proposal":
         update = update.astype(weight.dtype)
-        is_finite = jnp.isfinite(norm(weight + update))
-        return cls(weight, update, jnp.where(is_finite, weight + update, 0), is_finite)
+        return cls(weight, update, weight + update, jnp.isfinite(norm(weight + update)))
 
     def update_to(self, matrix: Array) -> Array:
         return jnp.where(matrix == self.matrix, self.update, matrix - self.weight)
@@ -75,7 +77,7 @@ class _Proposal(NamedTuple):
         is_good = self.is_finite & ~has_failed(status)
         update = jnp.where(is_good, self.update_to(matrix), jnp.nan)
         new = new._replace(fingerprint=fingerprint(self.weight + update))
-        distance = jnp.where(is_good, norm(matrix - self.matrix), 0)
+        distance = jnp.where(is_good, norm(update - self.update), 0)
         return Step(update, t, select(is_good, new, old), distance, slow & is_good, status)
 
     def was_changed(self, memory: Memory) -> Bool[Array, ""]:
@@ -128,8 +130,9 @@ def contractive_step(
     certificate: Array | None,
     memory: Any,
 ) -> Step:
-    proposal, has_node = _Proposal.of(weight, update), certificate is not None
+    has_node = certificate is not None
     stored_t = certificate.astype(weight.dtype) if certificate is not None else memory.certificate
+    proposal = _Proposal.of(weight, update)
     loosest = family._replace(r0=memory.loosest_r0)
     is_misused, old_t = rarely(
         proposal.was_changed(memory),
