@@ -5,11 +5,13 @@ from ._constraint import Contraction
 from ._models.activations import Activation, LeakyReLU, ReLU, SmoothLeakyReLU, Tanh
 from ._models.certify import certified_radius, margin_loss
 from ._models.classifier import Classifier
+from ._models.driven_ode import DrivenODE, GainReport
 from ._models.lipschitz import lipschitz_bound
 from ._models.neural_ode import NeuralODE
 from ._models.potential_ode import PotentialODE
 from ._nodes import Contractive, NormCapped
 from ._project import Projection, project
+from ._solvers.gradient_flow import GradientFlow
 from ._solvers.splitting import Splitting
 from ._status import Status
 from ._transforms.keep_contractive import KeepContractiveState, keep_contractive
@@ -22,6 +24,9 @@ __all__ = [
     "Classifier",
     "Contraction",
     "Contractive",
+    "DrivenODE",
+    "GainReport",
+    "GradientFlow",
     "KeepContractiveState",
     "LeakyReLU",
     "LogNormBounds",

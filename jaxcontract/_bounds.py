@@ -13,7 +13,7 @@ from ._constraint import Contraction, family_of
 from ._family import Family
 from ._solvers import corners
 from ._solvers.best_certificate import BestCertificate, best_certificate
-from ._spectral.basics import epsilon, largest_eigenvalue, matmul, tiny
+from ._spectral.basics import epsilon, largest_eigenvalue, matmul, tiny, unit_of
 from ._status import Status, raise_on_failure
 
 NUM_STARTS = 16
@@ -53,12 +53,6 @@ def finite_matrices(matrix: ArrayLike) -> Array:
     matrix = as_matrices(matrix)
     is_finite = jnp.all(jnp.isfinite(matrix), axis=(-2, -1))
     return raise_on_failure(matrix, Status.where(jnp.all(is_finite), Status.successful, Status.nonfinite))
-
-
-def unit_of(matrix: Array) -> Array:
-    """A power of two near the largest entry. Dividing by it is exact and prevents overflow."""
-    largest = jax.lax.stop_gradient(jnp.max(jnp.abs(matrix)))
-    return jnp.ldexp(jnp.ones_like(largest), jnp.frexp(largest)[1] - 1)
 
 
 def search(matrix: Array, family: Family, sharpness: float | None = None, decides: bool = False) -> BestCertificate:

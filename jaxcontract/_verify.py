@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
-from ._bounds import NUM_STARTS, search, unit_of
+from ._bounds import NUM_STARTS, search
 from ._checks import check_certificate, check_square
 from ._constraint import Contraction, family_of
 from ._family import Family
 from ._solvers import corners
+from ._spectral.basics import unit_of
 
 _THOROUGH_LIMIT = 256  # above this size the search stops once the verdict is clear
 _LARGEST_ENTRY = 1e100

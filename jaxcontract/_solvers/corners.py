@@ -47,10 +47,13 @@ def worst_for(matrix: Array, family: Family, directions: Float[Array, "*count n"
     return images * (family.alpha * directions + family.c * family.h * images) > 0
 
 
-def enumerate_corners(matrix: Array, family: Family) -> tuple[Float[Array, " count"], Corners]:
-    n = len(matrix)
+def all_corners(n: int) -> Corners:
     bits = jnp.arange(2**n, dtype=jnp.int32)[:, None] >> jnp.arange(n, dtype=jnp.int32)[None, :]
-    corners = bits % 2 == 1
+    return bits % 2 == 1
+
+
+def enumerate_corners(matrix: Array, family: Family) -> tuple[Float[Array, " count"], Corners]:
+    corners = all_corners(len(matrix))
     return jax.vmap(lambda corner: top_pair(matrix, family, corner)[0])(corners), corners
 
 

@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike
 
 from .._checks import as_count, as_number
 from .._family import Family
-from .._spectral.basics import norm, rarely, select, set_diagonal
+from .._spectral.basics import norm, rarely, select, set_diagonal, unit_of
 from .._spectral.clip import Store, clip
 from .._status import Status
 from . import douglas_rachford
@@ -29,7 +29,7 @@ _INTERIORS = (1e-3, 1e-2)  # how far inside the cone to aim for a strictly certi
 def _normalised(matrix: Array, family: Family) -> tuple[Problem, Array]:
     """The problem in a unit, a power of two, that keeps its squares clear of overflow."""
     low, high = family.certificate_range(matrix)
-    unit = jnp.ldexp(jnp.ones_like(low), jnp.frexp(jnp.max(jnp.abs(matrix)) + low * family.r + jnp.abs(family.r0) + 1e-20)[1])
+    unit = unit_of(jnp.abs(matrix) + low * family.r + jnp.abs(family.r0))
     problem = Problem(matrix / unit, family.rescaled(unit), low / unit, high / unit, 0 * unit)
     return problem, unit
 

@@ -105,6 +105,12 @@ def rounding(x: Array) -> float:
     return epsilon(x) * (8 + 2 * math.sqrt(size) + size / 4)
 
 
+def unit_of(matrix: Array) -> Array:
+    """A power of two near the largest entry. Dividing by it is exact and prevents overflow."""
+    largest = jax.lax.stop_gradient(jnp.max(jnp.abs(matrix)))
+    return jnp.ldexp(jnp.ones_like(largest), jnp.frexp(largest)[1] - 1)
+
+
 def select(condition: Array, if_true: _Tree, if_false: _Tree) -> _Tree:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 

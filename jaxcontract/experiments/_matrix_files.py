@@ -49,19 +49,25 @@ def read_matrix(path: str | os.PathLike[str], name: str | None = None) -> np.nda
         return _as_matrix(_READERS.get(suffix, read_text)(path))
 
 
+def check_writable(path: str | os.PathLike[str]) -> None:
+    """Refuse a name that `write_matrix` would refuse, before any work is spent on the matrix."""
+    if Path(path).suffix.lower() not in WRITERS:
+        raise ValueError(f"{path}: cannot write this format; use one of {', '.join(WRITERS)}")
+    if not Path(path).parent.is_dir():
+        raise FileNotFoundError(f"{path}: no such folder: {Path(path).parent}")
+
+
 def write_matrix(path: str | os.PathLike[str], matrix: ArrayLike) -> None:
     """Write atomically, in the format of the suffix, so that `read_matrix` gives the same values.
 
     Raises:
         ValueError: the suffix is unknown, or `read_matrix` would refuse the matrix.
     """
-    suffix = Path(path).suffix.lower()
+    check_writable(path)
     with naming(path):
-        if suffix not in WRITERS:
-            raise ValueError(f"cannot write this format; use one of {', '.join(WRITERS)}")
         checked = _as_matrix(np.asarray(matrix))
     with atomic_write(path) as stream:
-        WRITERS[suffix](stream, checked)
+        WRITERS[Path(path).suffix.lower()](stream, checked)
 
 
 def _as_matrix(array: Any) -> np.ndarray:

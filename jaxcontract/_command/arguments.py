@@ -1,0 +1,62 @@
+"""The command's arguments."""
+
+import argparse
+import importlib.metadata
+import re
+
+_DATA = "a folder of IDX files, an .npz, or a tensorflow-datasets name (default: scikit-learn's digits)"
+_MATRIX = "a matrix in .npy, .npz, .mat, Matrix Market or delimited text"
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **kwargs: object) -> None:
+        super().__init__(**kwargs)  # type: ignore[arg-type]
+        # Before Python 3.14, argparse takes "--delta -1e-2" for two options.
+        self._negative_number_matcher = re.compile(r"-\.?\d")
+
+
+def _add_constraint(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--name", help="the variable to read, if an .npz or .mat holds several")
+    parser.add_argument("--min-slope", type=float, metavar="M", help="the activation's least slope")
+    parser.add_argument("--delta", type=float, help="the rate; negative contracts (default: 0)")
+    parser.add_argument("--leak", type=float, help="the linear decay (default: 0)")
+    integrator = parser.add_mutually_exclusive_group()
+    integrator.add_argument("--flow", action="store_true", help="for the exact flow")
+    integrator.add_argument("--euler-step", type=float, metavar="H", help="for Euler steps of H")
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="jaxcontract", description="Provably contractive neural ODEs.")
+    parser.add_argument("--version", action="version", version=importlib.metadata.version("jaxcontract"))
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    train = commands.add_parser("train", help="train a classifier and verify it")
+    train.add_argument("--data", help=_DATA)
+    train.add_argument("--out", metavar="DIR", help="where to save the model; an interrupted run continues from there")
+    train.add_argument("--recipe", choices=["default", "certified", "adversarial"], default="default")
+    train.add_argument("--seed", type=int, default=0, metavar="N")
+    train.add_argument("--delta", type=float, help="the block's rate; negative contracts (default: 0)")
+    train.add_argument("--epochs", type=int, metavar="N", help="(default: the recipe's)")
+
+    evaluate = commands.add_parser("evaluate", help="attack a saved classifier, and certify it")
+    evaluate.add_argument("model", metavar="DIR", help="what train --out wrote")
+    evaluate.add_argument("--data", help=_DATA)
+    evaluate.add_argument("--plot", metavar="FILE", help="where to plot (default: DIR/accuracy.png)")
+
+    check = commands.add_parser(
+        "check",
+        help="prove or refute that a matrix or a saved model is admissible",
+        epilog="Exit status: 0 proved, 1 refuted, 3 unknown, 2 bad input.",
+    )
+    check.add_argument("file", metavar="FILE", help=f"{_MATRIX}, or a saved model")
+    _add_constraint(check)
+    for command in (evaluate, check):
+        command.add_argument("--json", action="store_true", help="print JSON")
+
+    project = commands.add_parser("project", help="write the nearest admissible matrix")
+    project.add_argument("file", metavar="FILE", help=_MATRIX)
+    project.add_argument("--out", required=True, metavar="FILE", help="its suffix gives the format")
+    project.add_argument("--force", action="store_true", help="replace --out if it exists")
+    _add_constraint(project)
+    project.add_argument("--perturbation", choices=["full", "diagonal"], default="full")
+    return parser

@@ -1,0 +1,28 @@
+"""`jaxcontract evaluate`."""
+
+import argparse
+import sys
+
+from ..experiments import evaluate, load, load_data
+from ..experiments._extras import require
+from ..experiments._model_files import model_path
+from ..experiments._plots import METHOD_NAMES, plot_accuracy
+from .common import print_json
+
+
+def run(args: argparse.Namespace) -> int:
+    require("matplotlib", "experiments")
+    tables = evaluate(load(args.model), load_data(args.data))
+    if args.json:
+        print_json(tables)
+    else:
+        for norm, table in tables.items():
+            print(f"{norm.capitalize() + ' size':<10}" + "".join(f"{size:8.3g}" for size in table["size"]))
+            for method, name in METHOD_NAMES.items():
+                if method in table:
+                    print(f"{name + ' %':<10}" + "".join(f"{value:8.2f}" for value in table[method]))
+            print()
+    plot = args.plot or model_path(args.model).with_name("accuracy.png")
+    plot_accuracy(tables, plot)
+    print(f"plotted in {plot}", file=sys.stderr)
+    return 0

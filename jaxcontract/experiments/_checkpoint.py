@@ -1,0 +1,43 @@
+"""The state of an unfinished run, from which it continues to the same result."""
+
+import dataclasses
+import zlib
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from ._data import Dataset
+from ._model_files import load, save
+from ._recipes import Recipe
+
+CHECKPOINT_FILE = "checkpoint.npz"
+
+
+def describe_run(recipe: Recipe, data: Dataset, seed: int) -> dict[str, Any]:
+    """All that decides a run's result."""
+    checksum = zlib.crc32(np.ascontiguousarray(data.train_inputs).data)
+    checksum = zlib.crc32(np.ascontiguousarray(data.train_labels).data, checksum)
+    settings = {field.name: repr(getattr(recipe, field.name)) for field in dataclasses.fields(recipe)}
+    return settings | {"seed": seed, "data checksum": checksum}
+
+
+def write_checkpoint(folder: Path, run: dict[str, Any], losses: list[float], state: Any) -> None:
+    content = {"run": run, "losses": losses, "leaves": jax.tree.leaves(state)}
+    save(folder / CHECKPOINT_FILE, content, overwrite=True)
+
+
+def read_checkpoint(folder: Path, run: dict[str, Any], state: Any) -> tuple[list[float], Any]:
+    """The losses of the finished epochs and the state after them, or `[]` and `state`."""
+    path = folder / CHECKPOINT_FILE
+    if not path.exists():
+        return [], state
+    content = load(path)
+    changed = [f"{name} {old}, now {run.get(name)}" for name, old in content["run"].items() if old != run.get(name)]
+    if changed:
+        raise ValueError(
+            f"{path} is from a run with other settings ({'; '.join(changed)}). Repeat its settings "
+            "to continue it, or choose another folder."
+        )
+    return content["losses"], jax.tree.unflatten(jax.tree.structure(state), content["leaves"])

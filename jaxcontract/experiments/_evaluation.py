@@ -1,0 +1,89 @@
+"""Accuracy under attack, and the accuracy that is proved, on a test set."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from .._models.certify import certified_radius
+from .._models.classifier import Classifier
+from ._attacks import fgsm, pgd
+from ._data import Dataset
+
+SIZES = (0.0, 0.01, 0.02, 0.03, 0.04, 0.05, 0.06)  # the talk's, in the ∞-norm
+RADII = (36 / 255, 108 / 255, 1.0, 1.58)  # the customary ones, in the 2-norm
+_BATCH = 250  # small enough to stay in a CPU's cache
+
+
+def _over_test_set(function: Callable[..., Array], model: Classifier, data: Dataset, *args: Any) -> np.ndarray:
+    if not isinstance(model, Classifier):
+        raise ValueError(f"Only a Classifier can be evaluated, and this is a {type(model).__name__}.")
+    inputs = data.test_inputs.reshape(len(data.test_labels), -1)
+    if inputs.shape[1] != model.input_mean.size or data.num_classes > len(model.head):
+        raise ValueError(
+            f"The model takes {model.input_mean.size} values and has {len(model.head)} classes, but "
+            f"'{data.name}' has {inputs.shape[1]} values and {data.num_classes} classes."
+        )
+    return np.asarray(_map(function, model, inputs, data.test_labels, args))
+
+
+@eqx.filter_jit
+def _map(function: Callable[..., Array], model: Classifier, inputs: Array, labels: Array, args: tuple) -> Array:
+    # Equal batches, padded with repeats: a smaller last one would be compiled a second time.
+    count, size = len(labels), min(_BATCH, len(labels))
+    batches = jnp.arange(-(-count // size) * size).reshape(-1, size) % count
+    each = jax.vmap(lambda x, label: function(model, x, label, *args))
+    return jax.lax.map(lambda batch: each(inputs[batch], labels[batch]), batches).ravel()[:count]
+
+
+def _survives(model: Classifier, x: Array, label: Array, attack: Callable, size: Array, norm: float) -> Array:
+    attacked = attack(model, x, label, size, norm=norm)
+    return (jnp.argmax(model(attacked)) == label) & (jnp.argmax(model(x)) == label)
+
+
+def _correct_radius(model: Classifier, x: Array, label: Array) -> Array:
+    return jnp.where(jnp.argmax(model(x)) == label, certified_radius(model, x, norm=2), 0)
+
+
+def attacked_accuracy(
+    model: Classifier, data: Dataset, attack: Callable, sizes: Sequence[float] = SIZES, *, norm: float = math.inf
+) -> list[float]:
+    """For each size, the percentage of the test set that is right before and after the attack.
+
+    `attack` is `fgsm` or `pgd`. Size 0 gives the clean accuracy.
+    """
+    return [
+        100 * float(np.mean(_over_test_set(_survives, model, data, attack if size else fgsm, jnp.asarray(size), norm)))
+        for size in sizes
+    ]
+
+
+def certified_accuracy(model: Classifier, data: Dataset, radii: Sequence[float] = RADII) -> list[float]:
+    """For each ℓ₂ radius, the percentage of the test set that is right, and proved to stay so."""
+    proved = _over_test_set(_correct_radius, model, data)
+    return [100 * float(np.mean(proved > radius)) for radius in radii]
+
+
+def evaluate(model: Classifier, data: Dataset) -> dict[str, dict[str, list[float]]]:
+    """Accuracies in percent, by norm and then by method, beside the `size` of each attack.
+
+    `certified` is left out for a model that cannot be certified.
+    """
+    tables = {
+        "linf": {
+            "size": list(SIZES),
+            "fgsm": attacked_accuracy(model, data, fgsm),
+            "pgd": attacked_accuracy(model, data, pgd),
+        },
+        "l2": {"size": list(RADII), "pgd": attacked_accuracy(model, data, pgd, RADII, norm=2)},
+    }
+    if not model._bound_is_for_exact_flow:
+        root = math.sqrt(model.input_mean.size)
+        tables["linf"]["certified"] = certified_accuracy(model, data, [size * root for size in SIZES])
+        tables["l2"]["certified"] = certified_accuracy(model, data)
+    return tables

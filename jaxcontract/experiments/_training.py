@@ -1,0 +1,119 @@
+"""The training loop: one compiled call an epoch, data-parallel over the local devices."""
+
+import math
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array
+
+from .._models.classifier import Classifier
+from ._checkpoint import CHECKPOINT_FILE, describe_run, read_checkpoint, write_checkpoint
+from ._data import Dataset
+from ._model_files import MODEL_FILE, save
+from ._recipes import Recipe
+
+_CHECKPOINT_SECONDS = 0.5  # epochs shorter than this are not each worth a write to disk
+
+
+class Training(NamedTuple):
+    """The result of `train`.
+
+    Attributes:
+        model: The trained classifier.
+        losses: The mean training loss of each epoch.
+        slow_fraction: The fraction of steps in which `keep_contractive` took its slow path.
+    """
+
+    model: Classifier
+    losses: list[float]
+    slow_fraction: float
+
+
+@eqx.filter_jit
+def _epoch(recipe: Recipe, total_steps: int, state: tuple, inputs: Array, labels: Array, batches: Array) -> tuple:
+    optimizer = recipe.optimizer(total_steps)
+
+    def step(state: tuple, batch: Array) -> tuple[tuple, Array]:
+        model, optimizer_state = state
+        loss, grads = jax.value_and_grad(recipe.loss)(model, inputs[batch], labels[batch])
+        updates, optimizer_state = optimizer.update(grads, optimizer_state, model)
+        return (optax.apply_updates(model, updates), optimizer_state), loss
+
+    state, losses = jax.lax.scan(step, state, batches)
+    return state, jnp.mean(losses)
+
+
+def check_free(folder: Path) -> None:
+    """Refuse a folder in which a run would overwrite a model, or could not write."""
+    if (folder / MODEL_FILE).exists():
+        raise FileExistsError(f"{folder} holds a model already, and training would overwrite it.")
+    if not next(path for path in (folder, *folder.absolute().parents) if path.exists()).is_dir():
+        raise NotADirectoryError(f"{folder} cannot be a folder: a file is in its way.")
+
+
+def train(
+    data: Dataset,
+    recipe: Recipe,
+    *,
+    seed: int = 0,
+    out: str | os.PathLike[str] | None = None,
+    on_epoch: Callable[[int, float], Any] | None = None,
+) -> Training:
+    """Train a classifier, with each batch split over all local devices.
+
+    Args:
+        data: From `load_data`. Only its training set is used.
+        recipe: One of `RECIPES`, or a variation.
+        seed: For the initial weights and the order of the examples.
+        out: A folder for checkpoints and the final model. An interrupted run that is started again
+            continues from its last checkpoint, to the same result.
+        on_epoch: Called with the number of finished epochs and the last one's loss.
+    """
+    if not 0 <= seed < 2**32:
+        raise ValueError(f"seed must be from 0 to {2**32 - 1}, got {seed}.")
+    folder = None if out is None else Path(out).expanduser()
+    count, devices = len(data.train_labels), jax.local_devices()[: len(data.train_labels)]
+    batch_size = max(1, min(recipe.batch_size, count) // len(devices)) * len(devices)
+    steps = count // batch_size
+    total_steps = steps * recipe.epochs
+
+    model = recipe.model(data, jax.random.key(seed))
+    state, losses = (model, recipe.optimizer(total_steps).init(model)), []  # type: ignore[var-annotated]
+    if folder is not None:
+        check_free(folder)
+        run = describe_run(recipe, data, seed)
+        losses, state = read_checkpoint(folder, run, state)
+        folder.mkdir(parents=True, exist_ok=True)
+
+    mesh = Mesh(np.array(devices), ("batch",))
+    examples = data.train_inputs.reshape(count, -1), data.train_labels
+    state, examples = jax.device_put((state, examples), NamedSharding(mesh, PartitionSpec()))
+    last_write = -math.inf
+    for epoch in range(len(losses), recipe.epochs):
+        order = np.random.default_rng([seed, epoch]).permutation(count).astype(np.int32)
+        batches = order[: steps * batch_size].reshape(steps, batch_size)
+        split = jax.device_put(batches, NamedSharding(mesh, PartitionSpec(None, "batch")))
+        state, loss = _epoch(recipe, total_steps, state, *examples, split)
+        if not math.isfinite(loss):
+            raise ValueError(f"Training diverged in epoch {epoch + 1}: the loss is {loss}.")
+        losses.append(float(loss))
+        if folder is not None and time.monotonic() - last_write > _CHECKPOINT_SECONDS:
+            write_checkpoint(folder, run, losses, state)
+            last_write = time.monotonic()
+        if on_epoch is not None:
+            on_epoch(epoch + 1, losses[-1])
+
+    model = jax.tree.map(jnp.asarray, jax.device_get(state[0]))
+    if folder is not None:
+        save(folder, model)
+        (folder / CHECKPOINT_FILE).unlink(missing_ok=True)
+    return Training(model, losses, int(optax.tree.get(state[1], "slow_steps", 0)) / total_steps)
