@@ -52,10 +52,14 @@ class SlopeBracket(eqx.Module):
 def finite_matrices(matrix: ArrayLike) -> Array:
     matrix = as_matrices(matrix)
     is_finite = jnp.all(jnp.isfinite(matrix), axis=(-2, -1))
-    return raise_on_failure(matrix, Status.where(jnp.all(is_finite), Status.successful, Status.nonfinite))
+    return raise_on_failure(
+        matrix, Status.where(jnp.all(is_finite), Status.successful, Status.nonfinite)
+    )
 
 
-def search(matrix: Array, family: Family, sharpness: float | None = None, decides: bool = False) -> BestCertificate:
+def search(
+    matrix: Array, family: Family, sharpness: float | None = None, decides: bool = False
+) -> BestCertificate:
     """The best certificate over the whole range of `t`, whatever δ the family has."""
     limits = family._replace(r0=jnp.zeros_like(family.r0)).certificate_range(matrix)
     return best_certificate(matrix, family, *limits, sharpness=sharpness, decides=decides)
@@ -73,7 +77,7 @@ def _best_r0_jvp(primals: tuple, tangents: tuple) -> tuple:
     r0, best = best_r0(matrix, family)
     # The envelope theorem. The top eigenvalue is multiple at the best t, so it takes the dual,
     # which is most accurate from a barrier that is not pushed to the limit of the precision.
-    t, dual, _ = search(matrix, family, sharpness=epsilon(matrix) ** 0.5)
+    t, dual, _ = search(matrix, family, sharpness=epsilon(matrix) ** 0.6)
     slope = jax.grad(lambda b: jnp.sum(dual * family.growth(b, t).matrix))(matrix)
     zeros = jax.tree.map(jnp.zeros_like, best)
     return (r0, best), (jnp.sum(slope * tangents[0]), zeros)

@@ -32,7 +32,9 @@ class Family(NamedTuple):
     r0: _Scalar  # R₀ = (ρ² - α²)/h, the only place where δ enters
 
     @classmethod
-    def make(cls, m: float | Array, h: float, leak: float, r0: ArrayLike, dtype: DTypeLike) -> "Family":
+    def make(
+        cls, m: float | Array, h: float, leak: float, r0: ArrayLike, dtype: DTypeLike
+    ) -> "Family":
         near_edge = (1 - m**0.5) ** 2 / 2
         values = (m, (1 - m) / 2, near_edge, h, 1 - h * leak, leak, r0)
         return cls(*(jnp.asarray(value, dtype) for value in values))
@@ -84,7 +86,8 @@ class Family(NamedTuple):
             shift=shift,
             edge=self.alpha * jnp.sqrt(self.m) * (t * left) * right,
             constant=(curvature - r0) * right * right,
-            floor=rounding(t) * (curvature + jnp.abs(r0)) * right * right + 4 * epsilon(t) * row_error,
+            floor=rounding(t) * (curvature + jnp.abs(r0)) * right * right
+            + 4 * epsilon(t) * row_error,
         )
 
     def ball(self, t: _Vector) -> ScaledBall:

@@ -97,7 +97,9 @@ def _differentiable(
 
 
 @_differentiable.defjvp
-def _differentiable_jvp(solver: AbstractSolver, diagonal: bool, primals: tuple, tangents: tuple) -> tuple:
+def _differentiable_jvp(
+    solver: AbstractSolver, diagonal: bool, primals: tuple, tangents: tuple
+) -> tuple:
     outputs = _differentiable(solver, diagonal, *primals)
     solution = outputs[2]
     matrix, family, _ = _harmless(*primals[:2])
@@ -116,7 +118,14 @@ def _project(
 ) -> Projection:
     def project_one(matrix: Array, guess: Array | None) -> Projection:
         nearest, distance, solution = _differentiable(solver, diagonal, matrix, family, guess)
-        return Projection(nearest, distance, solution.certificate, solution.status, solution.stats, solver.differentiates_matrix)
+        return Projection(
+            nearest,
+            distance,
+            solution.certificate,
+            solution.status,
+            solution.stats,
+            solver.differentiates_matrix,
+        )
 
     return over_leading_axes(project_one, matrix.ndim - 2)(matrix, guess)
 

@@ -4,7 +4,9 @@ import argparse
 import importlib.metadata
 import re
 
-_DATA = "a folder of IDX files, an .npz, or a tensorflow-datasets name (default: scikit-learn's digits)"
+_DATA = (
+    "a folder of IDX files, an .npz, or a tensorflow-datasets name (default: scikit-learn's digits)"
+)
 _MATRIX = "a matrix in .npy, .npz, .mat, Matrix Market or delimited text"
 
 
@@ -27,21 +29,33 @@ def _add_constraint(parser: argparse.ArgumentParser) -> None:
 
 def make_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="jaxcontract", description="Provably contractive neural ODEs.")
-    parser.add_argument("--version", action="version", version=importlib.metadata.version("jaxcontract"))
+    parser.add_argument(
+        "--version", action="version", version=importlib.metadata.version("jaxcontract")
+    )
     commands = parser.add_subparsers(dest="command", required=True)
 
     train = commands.add_parser("train", help="train a classifier and verify it")
     train.add_argument("--data", help=_DATA)
-    train.add_argument("--out", metavar="DIR", help="where to save the model; an interrupted run continues from there")
-    train.add_argument("--recipe", choices=["default", "certified", "adversarial"], default="default")
+    train.add_argument(
+        "--out",
+        metavar="DIR",
+        help="where to save the model; an interrupted run continues from there",
+    )
+    train.add_argument(
+        "--recipe", choices=["default", "certified", "adversarial"], default="default"
+    )
     train.add_argument("--seed", type=int, default=0, metavar="N")
-    train.add_argument("--delta", type=float, help="the block's rate; negative contracts (default: 0)")
+    train.add_argument(
+        "--delta", type=float, help="the block's rate; negative contracts (default: 0)"
+    )
     train.add_argument("--epochs", type=int, metavar="N", help="(default: the recipe's)")
 
     evaluate = commands.add_parser("evaluate", help="attack a saved classifier, and certify it")
     evaluate.add_argument("model", metavar="DIR", help="what train --out wrote")
     evaluate.add_argument("--data", help=_DATA)
-    evaluate.add_argument("--plot", metavar="FILE", help="where to plot (default: DIR/accuracy.png)")
+    evaluate.add_argument(
+        "--plot", metavar="FILE", help="where to plot (default: DIR/accuracy.png)"
+    )
 
     check = commands.add_parser(
         "check",

@@ -20,7 +20,10 @@ def constraint_from(args: argparse.Namespace) -> Contraction:
             "because a guess could give a false guarantee"
         )
     return Contraction(
-        min_slope=args.min_slope, euler_step=args.euler_step, delta=args.delta or 0.0, leak=args.leak or 0.0
+        min_slope=args.min_slope,
+        euler_step=args.euler_step,
+        delta=args.delta or 0.0,
+        leak=args.leak or 0.0,
     )
 
 

@@ -16,7 +16,9 @@ _ATTACK_SIZE, _RADIUS = 0.06, 1.0
 
 def run(args: argparse.Namespace) -> int:
     progress_bar = require("tqdm", "experiments").tqdm
-    changes = {name: getattr(args, name) for name in ("delta", "epochs") if getattr(args, name) is not None}
+    changes = {
+        name: getattr(args, name) for name in ("delta", "epochs") if getattr(args, name) is not None
+    }
     recipe = dataclasses.replace(RECIPES[args.recipe], **changes)
     if args.out is not None:
         check_free(Path(args.out).expanduser())
@@ -36,7 +38,9 @@ def run(args: argparse.Namespace) -> int:
     clean, attacked = attacked_accuracy(model, data, fgsm, [0.0, _ATTACK_SIZE])
     print(f"clean accuracy     {clean:.2f} % of {len(data.test_labels)} test examples")
     print(f"FGSM accuracy      {attacked:.2f} % at size {_ATTACK_SIZE}")
-    print(f"proved accuracy    {certified_accuracy(model, data, [_RADIUS])[0]:.2f} % at L2 radius {_RADIUS}")
+    print(
+        f"proved accuracy    {certified_accuracy(model, data, [_RADIUS])[0]:.2f} % at L2 radius {_RADIUS}"
+    )
     print(f"slow path          {100 * slow_fraction:.2f} % of steps")
     verdicts = verify_params(model)
     print_verdicts(verdicts)

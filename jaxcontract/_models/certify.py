@@ -47,7 +47,9 @@ def certified_radius(model: Classifier, x: ArrayLike, *, norm: float) -> Float[A
         logits = model.head @ features + model.head_bias
     is_rival, lead, spread = _leads(model, logits, jnp.argmax(logits))
     # A lead that rounding in the head could have made counts as a tie.
-    size = jnp.max(jnp.linalg.norm(model.head, axis=1) * length(features) + jnp.abs(model.head_bias))
+    size = jnp.max(
+        jnp.linalg.norm(model.head, axis=1) * length(features) + jnp.abs(model.head_bias)
+    )
     lead = lead - rounding(model.head) * size
     radius = jnp.min(jnp.where(is_rival, lead / spread, jnp.inf)) / model._feature_bound()
     radius = jnp.where(radius > 0, radius * (1 - rounding(model.head)), 0)

@@ -168,33 +168,48 @@ class DrivenODE(AbstractModel):
 
     def _run(self, inputs: Array, state: Array) -> tuple[Array, Array]:
         block = eqx.tree_at(lambda b: b.weight, self.block, self._state_matrix())
-        inputs = (inputs - self._constant(self.input_mean)[None]) / self._constant(self.input_scale)[None]
+        inputs = (inputs - self._constant(self.input_mean)[None]) / self._constant(
+            self.input_scale
+        )[None]
 
         def one_sample(state: Array, drive: Array) -> tuple[Array, Array]:
-            return euler_steps(block.vector_field, state, block.step, block.num_steps, drive)[0], state
+            return euler_steps(block.vector_field, state, block.step, block.num_steps, drive)[
+                0
+            ], state
 
         last, states = jax.lax.scan(one_sample, state, inputs @ self.input_weight.T)
-        outputs = states @ self.output_weight.T + inputs @ self.feedthrough.T + self.output_bias[None]
-        outputs = outputs * self._constant(self.output_scale)[None] + self._constant(self.output_mean)[None]
+        outputs = (
+            states @ self.output_weight.T + inputs @ self.feedthrough.T + self.output_bias[None]
+        )
+        outputs = (
+            outputs * self._constant(self.output_scale)[None]
+            + self._constant(self.output_mean)[None]
+        )
         return outputs, jnp.concatenate([states, last[None]]) / self.leak
 
     @eqx.filter_jit
     def _simulate(self, inputs: ArrayLike, initial_state: ArrayLike | None) -> tuple[Array, Array]:
         dtype, (width, channels) = self.start.dtype, self.input_weight.shape
         inputs = jnp.asarray(inputs, dtype)
-        state = self.start if initial_state is None else jnp.asarray(initial_state, dtype) * self.leak
+        state = (
+            self.start if initial_state is None else jnp.asarray(initial_state, dtype) * self.leak
+        )
         if inputs.ndim < 2 or inputs.shape[-1] != channels:
             raise ValueError(
                 f"inputs must have shape (samples, {channels}) or (batch, samples, {channels}), got "
                 f"{inputs.shape}. For one channel, pass u[:, None]."
             )
         if state.shape not in ((width,), (*inputs.shape[:-2], width)):
-            raise ValueError(f"initial_state must have shape ({width},), or one row for each record.")
+            raise ValueError(
+                f"initial_state must have shape ({width},), or one row for each record."
+            )
         state = jnp.broadcast_to(state, (*inputs.shape[:-2], width))
         return over_leading_axes(self._run, inputs.ndim - 2)(inputs, state)
 
     def simulate(
-        self, inputs: Float[ArrayLike, "*batch samples inputs"], initial_state: ArrayLike | None = None
+        self,
+        inputs: Float[ArrayLike, "*batch samples inputs"],
+        initial_state: ArrayLike | None = None,
     ) -> Float[Array, "*batch samples outputs"]:
         """The output record. `y[k]` is read at the time of `u[k]`, which is then held for a sample.
 
@@ -205,7 +220,9 @@ class DrivenODE(AbstractModel):
         return self._simulate(inputs, initial_state)[0]
 
     def states(
-        self, inputs: Float[ArrayLike, "*batch samples inputs"], initial_state: ArrayLike | None = None
+        self,
+        inputs: Float[ArrayLike, "*batch samples inputs"],
+        initial_state: ArrayLike | None = None,
     ) -> Float[Array, "*batch samples+1 width"]:
         """The state at each sample, and last the one from which a following record would start."""
         return self._simulate(inputs, initial_state)[1]
@@ -234,10 +251,14 @@ class DrivenODE(AbstractModel):
         decay = -jnp.expm1(rate * h) * (1 - 8 * epsilon(rate))
         into = norm_bound(metric[:, None] * plain.U)
         out = norm_bound(plain.C / metric[None]) / self.leak
-        gain = jnp.where(decay > 0, rounded_up(out * into * h / decay + norm_bound(plain.D)), jnp.inf)
+        gain = jnp.where(
+            decay > 0, rounded_up(out * into * h / decay + norm_bound(plain.D)), jnp.inf
+        )
         overshoot = jnp.max(metric) / jnp.min(metric)
         rate = rate * self.leak * (1 + 2 * epsilon(rate) * jnp.sign(rate))
-        return GainReport(rate, overshoot if self.log_metric is None else rounded_up(overshoot), gain)
+        return GainReport(
+            rate, overshoot if self.log_metric is None else rounded_up(overshoot), gain
+        )
 
     def _lipschitz_bound(self) -> Float[Array, ""]:
         return self.report().gain

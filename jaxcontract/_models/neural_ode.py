@@ -99,7 +99,9 @@ class NeuralODE(AbstractModel):
         self.t1, self.num_steps = as_positive(t1, "t1"), as_count(num_steps, "num_steps")
         self.tolerance = None if tolerance is None else as_positive(tolerance, "tolerance")
         if self._is_euler and tolerance is not None:
-            raise ValueError("Euler's method takes fixed steps. For a tolerance, pass solver=Tsit5().")
+            raise ValueError(
+                "Euler's method takes fixed steps. For a tolerance, pass solver=Tsit5()."
+            )
         if delta is None:
             self.weight = jax.random.normal(key, (width, width)) / math.sqrt(width)
         else:
@@ -108,7 +110,9 @@ class NeuralODE(AbstractModel):
 
     def __check_init__(self) -> None:
         weight = self.weight
-        if isinstance(weight, Contractive) and weight.constraint != self._constraint(weight.constraint.delta):
+        if isinstance(weight, Contractive) and weight.constraint != self._constraint(
+            weight.constraint.delta
+        ):
             raise ValueError(f"{weight.constraint} does not describe this block.")
 
     @property
@@ -166,7 +170,9 @@ class NeuralODE(AbstractModel):
             return euler_steps(self.vector_field, x, self.step, self.num_steps)[0]
         return self._solve(x, diffrax.SaveAt(t1=True))[0]
 
-    def trajectory(self, x: Float[ArrayLike, " n"], ts: Float[ArrayLike, " k"]) -> Float[Array, "k n"]:
+    def trajectory(
+        self, x: Float[ArrayLike, " n"], ts: Float[ArrayLike, " k"]
+    ) -> Float[Array, "k n"]:
         """The states at increasing times `ts` in `[0, t1]`. Euler steps are joined by lines."""
         x = self._as_state(x)
         ts = jnp.asarray(ts, x.dtype)

@@ -52,5 +52,7 @@ class Anderson(NamedTuple):
 
         # An extrapolation that made things worse is dropped for the plain step before it.
         failed = (self.count > 1) & (size > _SETBACK * norm(self.residual))
-        history = Anderson(image, residual, images, residuals, gram, jnp.where(failed, 0, self.count + 1))
+        history = Anderson(
+            image, residual, images, residuals, gram, jnp.where(failed, 0, self.count + 1)
+        )
         return jnp.where(failed, self.image, extrapolated).reshape(point.shape), history

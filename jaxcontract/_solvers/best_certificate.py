@@ -82,7 +82,9 @@ def best_certificate(
         hessian = add_diagonal(hessian, rises + falls + ridge)
         gradient = rises - falls
         free = jnp.where(gradient > 0, point.log_g > bounds[0], point.log_g < bounds[1])
-        hessian = jnp.where(free[:, None] & free[None, :], hessian, jnp.eye(len(free), dtype=mu.dtype))
+        hessian = jnp.where(
+            free[:, None] & free[None, :], hessian, jnp.eye(len(free), dtype=mu.dtype)
+        )
         step = -jax.scipy.linalg.solve(hessian, jnp.where(free, gradient, 0), assume_a="pos")
         step = jnp.nan_to_num(step, posinf=0, neginf=0)
         return step, -jnp.sum(step * gradient) / mu
@@ -108,7 +110,11 @@ def best_certificate(
             done |= (floor > family.r0) | (point.values[-1] < family.r0 - 1e4 * eps * size)
         is_settled = (decrement < 1) | is_stuck
         mu = jnp.where(is_settled, jnp.maximum(mu / _SHRINK, last_mu), mu)
-        damping = jnp.where(accepted | is_stuck, jnp.minimum(1, 4 * damping + is_stuck.astype(mu.dtype)), damping / 4)
+        damping = jnp.where(
+            accepted | is_stuck,
+            jnp.minimum(1, 4 * damping + is_stuck.astype(mu.dtype)),
+            damping / 4,
+        )
         return point, mu, damping, floor, done, count + 1
 
     carry = (start, size / 20, jnp.ones_like(size), -jnp.inf * size, jnp.bool_(False), jnp.int32(0))

@@ -57,7 +57,9 @@ def enumerate_corners(matrix: Array, family: Family) -> tuple[Float[Array, " cou
     return jax.vmap(lambda corner: top_pair(matrix, family, corner)[0])(corners), corners
 
 
-def ascend(matrix: Array, family: Family, starts: Corners) -> tuple[Float[Array, " count"], Corners]:
+def ascend(
+    matrix: Array, family: Family, starts: Corners
+) -> tuple[Float[Array, " count"], Corners]:
     """From each start, alternate the top eigenvector and its worst corner until they agree."""
 
     def body(carry: tuple) -> tuple:

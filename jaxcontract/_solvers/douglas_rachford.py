@@ -83,7 +83,9 @@ def _rescale(problem: Problem, state: Iterate, primal: Array) -> Iterate:
     change = lift.scales / old.scales
     dual = scale(old.penalty * (primal - state.block), 1 / change, 1 / change)
     primal = scale(primal, change, change)
-    penalty = jnp.clip(_balanced(problem, lift, primal, dual, state.num_steps), old.penalty / 30, old.penalty * 30)
+    penalty = jnp.clip(
+        _balanced(problem, lift, primal, dual, state.num_steps), old.penalty / 30, old.penalty * 30
+    )
     return state._replace(block=primal - dual / penalty, lift=lift._replace(penalty=penalty))
 
 

@@ -41,7 +41,9 @@ def _is_small(matrix: Array) -> bool:
     return matrix.shape[-1] <= corners.ENUMERATION_LIMIT
 
 
-def _worst_corners(matrix: Array, family: Family, known: corners.Corners, seed: Array) -> corners.Corners:
+def _worst_corners(
+    matrix: Array, family: Family, known: corners.Corners, seed: Array
+) -> corners.Corners:
     """Swap the least violated known corners for the worst of all, or of those that ascent finds.
 
     Only a few are swapped. The rest hold `E` where it is, and without them the method cycles.
@@ -131,7 +133,9 @@ class GradientFlow(AbstractSolver):
 
         def step(level: _Level) -> _Level:
             eps = level.epsilon
-            known = _worst_corners(matrix + eps * level.direction, family, level.working_set, level.num_steps)
+            known = _worst_corners(
+                matrix + eps * level.direction, family, level.working_set, level.num_steps
+            )
             slopes = corners.slopes(family, known)
             # At ε = 0 nothing depends on E, and the best direction is simply -G.
             flow = integrate(
@@ -163,10 +167,18 @@ class GradientFlow(AbstractSolver):
         zero, none = jnp.zeros_like(delta), jnp.int32(0)
         history = jnp.full((self.max_steps, 2), jnp.nan, matrix.dtype)
         start = _Level(zero, *warm, zero, history, jnp.bool_(False), none, none)  # type: ignore[call-arg]
-        return jax.lax.while_loop(lambda l: ~l.converged & (l.num_steps < self.max_steps), step, start)  # noqa: E741
+        return jax.lax.while_loop(
+            lambda l: ~l.converged & (l.num_steps < self.max_steps), step, start
+        )
 
     def solve(
-        self, matrix: Array, family: Family, diagonal: bool, guess: Array | None, store: Store, warm: Any
+        self,
+        matrix: Array,
+        family: Family,
+        diagonal: bool,
+        guess: Array | None,
+        store: Store,
+        warm: Any,
     ) -> Solution:
         unit = unit_of(jnp.abs(matrix) + jnp.abs(family.r0))
         warm = self.cold_start(matrix) if warm is None else warm
@@ -198,11 +210,20 @@ class GradientFlow(AbstractSolver):
         """The envelope theorem: the distance follows the multipliers `γ`, scaled to `‖G‖ = 1`."""
         no_derivative = jnp.nan * tangents[0]
         if not _is_small(matrix):  # the result is then the nearest certified matrix, to a percent
-            certified = Splitting().solve(matrix, family, diagonal, solution.certificate, lambda b: b, None)
-            return no_derivative, Splitting().tangents(matrix, family, diagonal, certified, tangents)[1]
+            certified = Splitting().solve(
+                matrix, family, diagonal, solution.certificate, lambda b: b, None
+            )
+            return no_derivative, Splitting().tangents(
+                matrix, family, diagonal, certified, tangents
+            )[1]
         level, unit = solution.state, unit_of(jnp.abs(matrix) + jnp.abs(family.r0))
         # Just short of the zero, where the multipliers stand clear of rounding.
-        problem = (matrix / unit, level.epsilon * (1 - 1e-3), corners.slopes(family, level.working_set), family.r0 / 2 / unit)
+        problem = (
+            matrix / unit,
+            level.epsilon * (1 - 1e-3),
+            corners.slopes(family, level.working_set),
+            family.r0 / 2 / unit,
+        )
         flow = integrate(level.direction, *problem, perturbation="diagonal" if diagonal else "full")
         _, full, total = violation(problem[0] + problem[1] * flow.direction, *problem[2:])
         size = norm(restricted(full, diagonal)) + tiny(matrix)

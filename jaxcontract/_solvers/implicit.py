@@ -1,5 +1,8 @@
 """The derivative of the splitting solver's result, from its fixed-point equation."""
 
+import functools
+from collections.abc import Callable
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -14,7 +17,42 @@ from .lift import Problem
 
 # A derivative depends on which eigenvalues are active, and they settle later than the distance.
 _SHARPER = 0.03
-_RESTART = 30
+_RESTART = 16
+_MAX_CYCLES = 400
+
+
+def _solve_consistent(apply: Callable[[Array], Array], rhs: Array, tolerance: float) -> Array:
+    """Some solution of a system that is singular wherever `t` is not unique.
+
+    GMRES breaks down on such a system, so each of its cycles solves a slightly shifted one for
+    the true residual. The shift then slows nothing and biases nothing.
+    """
+    shift = epsilon(rhs) ** 0.6
+    operator = lx.FunctionLinearOperator(
+        lambda v: apply(v) + shift * v, jax.eval_shape(lambda: rhs)
+    )
+    # Small systems can afford the longer memory that their slow directions need.
+    one_cycle = lx.GMRES(0, 0, max_steps=2, restart=_RESTART * (2 if len(rhs) < 24 else 1))
+    size = norm(rhs) + tiny(rhs)
+    goal = rhs / size
+
+    def refine(carry: tuple) -> tuple:
+        x, residual, count = carry
+        length = norm(residual)
+        x = x + length * lx.linear_solve(operator, residual / length, one_cycle, throw=False).value
+        return x, goal - apply(x), count + 1
+
+    x, residual, _ = jax.lax.while_loop(
+        lambda carry: (norm(carry[1]) > tolerance) & (carry[2] < _MAX_CYCLES),
+        refine,
+        (jnp.zeros_like(rhs), goal, jnp.int32(0)),
+    )
+    return eqx.error_if(
+        x * size,
+        jnp.isfinite(size) & ~(norm(residual) <= tolerance),
+        "The linear solve for the projection's derivative failed. The derivative may not exist "
+        "here; otherwise use float64.",
+    )
 
 
 def implicit_tangents(
@@ -46,25 +84,25 @@ def implicit_tangents(
         return problem._replace(target=target, family=problem.family._replace(r0=r0))
 
     def fixed_point(block: Array, primal: Array, data: tuple) -> tuple[Array, Array]:
-        gap, point = douglas_rachford.residual(
-            posed(*data), state._replace(block=block), primal, diagonal
-        )
-        return gap, point.matrix
+        at = state._replace(block=sym(block))
+        gap, point = douglas_rachford.residual(posed(*data), at, primal, diagonal)
+        # Unknowns are square arrays, so the antisymmetric part gets an equation too: it is zero.
+        return gap + at.block - block, point.matrix
 
     data = (problem.target, problem.family.r0)
     _, by_iterate = jax.linearize(lambda v, z: fixed_point(v, z, data), block, primal)
     _, by_data = jax.linearize(lambda data: fixed_point(block, primal, data), data)
 
     def jacobian(direction: Array) -> tuple[Array, Array]:
-        return by_iterate(sym(direction), psd_derivative(direction))
+        return by_iterate(direction, psd_derivative(direction))
 
     # Inside the set the system is singular and not needed, so it gets a zero right-hand side.
     gap_tangent, direct = by_data(select(is_inside, jax.tree.map(jnp.zeros_like, data), tangents))
-    operator = lx.FunctionLinearOperator(lambda v: jacobian(v)[0], jax.eval_shape(lambda: block))
-    tolerance = max(10 * rtol, 100 * eps)
-    solver = lx.GMRES(tolerance, tiny(block), norm=norm, max_steps=max_steps, restart=_RESTART)
-    direction = lx.linear_solve(operator, -gap_tangent, solver).value
-    matrix_tangent = jnp.where(is_inside, tangents[0], direct + jnp.where(is_inside, 0, jacobian(direction)[1]))
+    solve = functools.partial(_solve_consistent, tolerance=max(10 * rtol, 200 * eps))
+    direction = jax.lax.custom_linear_solve(lambda v: -jacobian(v)[0], gap_tangent, solve, solve)
+    matrix_tangent = jnp.where(
+        is_inside, tangents[0], direct + jnp.where(is_inside, 0, jacobian(direction)[1])
+    )
 
     # The distance needs no solve: by the envelope theorem it follows the multiplier.
     def constraint(target: Array, r0: Array) -> Array:

@@ -36,9 +36,15 @@ class AbstractSolver(eqx.Module):
 
     @abc.abstractmethod
     def solve(
-        self, matrix: Array, family: Family, diagonal: bool, guess: Array | None, store: Store, warm: Any
+        self,
+        matrix: Array,
+        family: Family,
+        diagonal: bool,
+        guess: Array | None,
+        store: Store,
+        warm: Any,
     ) -> Solution:
-        """Project one finite matrix on a set that is not empty. 
+        """Project one finite matrix on a set that is not empty.
 
         `guess` is a certificate, and `warm` is `None` or what `warm_start` last returned.
         """

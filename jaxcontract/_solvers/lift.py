@@ -167,7 +167,9 @@ def _tempered(sizes: Array) -> Array:
     return largest * jnp.maximum(sizes / largest, 1e-4) ** 0.75
 
 
-def _minimise_each(cost: Callable[[Array], Array], guess: Array, low: Array, high: Array, damping: Array) -> Array:
+def _minimise_each(
+    cost: Callable[[Array], Array], guess: Array, low: Array, high: Array, damping: Array
+) -> Array:
     """Bracketed Newton on a sum of convex functions of one variable each."""
 
     def newton(t: Array) -> tuple[Array, Array]:
@@ -188,6 +190,8 @@ def _minimise_each(cost: Callable[[Array], Array], guess: Array, low: Array, hig
 
     t = jnp.clip(guess, low, high)
     start = (t, jnp.full_like(t, low), jnp.full_like(t, high), jnp.bool_(True), jnp.int32(0))
-    t = jax.lax.while_loop(lambda c: c[3] & (c[4] < _NEWTON_STEPS), body, jax.lax.stop_gradient(start))[0]
+    t = jax.lax.while_loop(
+        lambda c: c[3] & (c[4] < _NEWTON_STEPS), body, jax.lax.stop_gradient(start)
+    )[0]
     # This step carries the implicit derivative of the minimiser.
     return jnp.clip(newton(t)[1], low, high)

@@ -23,7 +23,9 @@ class Violation(NamedTuple):
     total: _Scalar  # Σγ, the derivative of F by -δ
 
 
-def violation(perturbed: _Matrix, slopes: Float[Array, "*corners n"], delta: ArrayLike) -> Violation:
+def violation(
+    perturbed: _Matrix, slopes: Float[Array, "*corners n"], delta: ArrayLike
+) -> Violation:
     def at_corner(d: Array) -> Violation:
         values, x = eigh(sym(d[:, None] * perturbed))
         gamma = jax.nn.relu(values - delta)
@@ -71,7 +73,9 @@ def gradient(
 
 
 @functools.partial(jax.jit, static_argnames="multiplicity")
-def newton_step(epsilon: ArrayLike, value: ArrayLike, gradient: _Matrix, *, multiplicity: int = 1) -> _Scalar:
+def newton_step(
+    epsilon: ArrayLike, value: ArrayLike, gradient: _Matrix, *, multiplicity: int = 1
+) -> _Scalar:
     """`ε - f(ε) / f'(ε)` with `f'(ε) = -‖G‖_F`, from `F` and `G` at the flow's steady state.
 
     The zero of `f` is double, so this step only halves the error. With `multiplicity=2` the step is
@@ -196,14 +200,17 @@ def integrate(
     )
     solution = diffrax.diffeqsolve(
         diffrax.ODETerm(_vector_field),
-        _OnSphere(diffrax.Euler(), evaluate, 4 * jnp.finfo(matrix.dtype).eps * (norm(matrix) + epsilon)),
+        _OnSphere(
+            diffrax.Euler(), evaluate, 4 * jnp.finfo(matrix.dtype).eps * (norm(matrix) + epsilon)
+        ),
         t0=jnp.zeros_like(first_step),
         t1=first_step * 1e12,
         dt0=first_step,
         y0=start,
         saveat=diffrax.SaveAt(
             subs=[diffrax.SubSaveAt(t1=True)]
-            + [diffrax.SubSaveAt(t0=True, steps=True, fn=lambda t, y, args: y.direction)] * save_path
+            + [diffrax.SubSaveAt(t0=True, steps=True, fn=lambda t, y, args: y.direction)]
+            * save_path
         ),
         stepsize_controller=controller,
         event=diffrax.Event(is_steady),

@@ -62,7 +62,9 @@ class Splitting(AbstractSolver):
         if min(as_number(self.rtol, "rtol"), as_number(self.atol, "atol")) < 0:
             raise ValueError("rtol and atol must not be negative.")
 
-    def _iterate(self, problem: Problem, state: Iterate, diagonal: bool, steps: ArrayLike) -> Iterate:
+    def _iterate(
+        self, problem: Problem, state: Iterate, diagonal: bool, steps: ArrayLike
+    ) -> Iterate:
         return douglas_rachford.iterate(problem, state, diagonal, self.rtol, self.atol, steps)
 
     def _tolerance(self, problem: Problem, state: Iterate) -> Array:
@@ -112,13 +114,23 @@ class Splitting(AbstractSolver):
             tighter = problem._replace(interior=jnp.asarray(_INTERIORS, nearest.dtype)[index])
             inner = self._iterate(tighter, inner, True, self.max_steps)
             trial = settle(jnp.diagonal(inner.point.matrix), inner.point.certificate)
-            return select(trial[2] & (~best[2] | (trial[3] < best[3])), trial, best), inner, index + 1
+            return (
+                select(trial[2] & (~best[2] | (trial[3] < best[3])), trial, best),
+                inner,
+                index + 1,
+            )
 
         first = settle(*wide_centre(problem.family, state.point.matrix, state.point.certificate))
         return jax.lax.while_loop(is_poor, retry, (first, state, jnp.int32(0)))[0][:3]
 
     def solve(
-        self, matrix: Array, family: Family, diagonal: bool, guess: Array | None, store: Store, warm: None = None
+        self,
+        matrix: Array,
+        family: Family,
+        diagonal: bool,
+        guess: Array | None,
+        store: Store,
+        warm: None = None,
     ) -> Solution:
         problem, unit = _normalised(matrix, family)
         if guess is None:
@@ -161,5 +173,12 @@ class Splitting(AbstractSolver):
         # The projection is homogeneous in (matrix, R₀, 1/h), so its derivative has no unit.
         is_inside = jnp.all(solution.matrix == matrix)
         return implicit_tangents(
-            problem, solution.state, diagonal, is_inside, self.rtol, self.atol, self.max_steps, tangents
+            problem,
+            solution.state,
+            diagonal,
+            is_inside,
+            self.rtol,
+            self.atol,
+            self.max_steps,
+            tangents,
         )

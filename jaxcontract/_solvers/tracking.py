@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float
 
 from .._family import Family
 from .._spectral.ball import Excess
-from .._spectral.basics import add_diagonal, diagonal, matmul, norm, scale, select, tiny
+from .._spectral.basics import add_diagonal, diagonal, matmul, norm, select, tiny
 from .._spectral.clip import Store, clip_by_products, excess_part
 
 _LONGEST_DRIFT = 0.05  # in one step, of the distance to the nearer end of the range of t
@@ -39,7 +39,9 @@ class Drift(NamedTuple):
         agreement = jnp.sum(slope * self.slope)
         can_grow = (agreement > 0) & (self.gain * norm(velocity) < _LONGEST_DRIFT)
         gain = jnp.where(can_grow, self.gain * _GAIN_UP, self.gain)
-        return Drift(slope, velocity, jnp.clip(jnp.where(agreement < 0, gain * _GAIN_DOWN, gain), 0.1, 1e12))
+        return Drift(
+            slope, velocity, jnp.clip(jnp.where(agreement < 0, gain * _GAIN_DOWN, gain), 0.01, 1e12)
+        )
 
 
 class Tracked(NamedTuple):
@@ -79,7 +81,9 @@ def track_full(family: Family, matrix: Array, t: Array, moved: Array, store: Sto
     """Clip into the ball of `t`. In its coordinates the matrix is within `moved` of it."""
     ball = family.ball(t)
     clipped = clip_by_products(ball, matrix, moved, store)
-    normal = scale(matrix - clipped.matrix, ball.left, ball.right)
+    # For the displacement as the Frobenius norm measures it, in units of the ball's mean radius.
+    unit = jnp.mean(ball.left * ball.right)
+    normal = ball.unscale((matrix - clipped.matrix) * unit) * unit
     slope = _slopes(family, clipped.matrix, t, normal)[1]
     slope = slope * _room(family, t, *family.certificate_range(matrix))
     return Tracked(clipped.matrix, t, slope, clipped.proved, clipped.slow)

@@ -12,8 +12,6 @@ from jaxtyping import Array, Bool, Float
 
 from .basics import (
     add_diagonal,
-    diagonal,
-    epsilon,
     gram,
     rounding,
     scale,

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from .ball import Ball, Excess, NormBall, contains
+from .ball import Ball, Excess, NormBall
 from .basics import (
     add_diagonal,
     compose,
@@ -119,7 +119,9 @@ def clip_by_products(ball: Ball, matrix: Array, moved: Float[Array, ""], store: 
     def advance(current: Array, excess: Excess, attempt: Array) -> tuple[Array, Array]:
         part = excess_part(excess, moved)
         # ‖P‖² / trace P is close to λ_max(P) whether few or many directions are clipped.
-        is_small = jnp.sum(part * part) < jnp.maximum(0.5 * jnp.sum(jnp.where(on_diagonal(part), part, 0)), 0.25)
+        is_small = jnp.sum(part * part) < jnp.maximum(
+            0.5 * jnp.sum(jnp.where(on_diagonal(part), part, 0)), 0.25
+        )
         is_slow = (attempt > 0) | ~is_small
         slow = lambda _: _clip_fraction(excess, attempt)
         return store(shrink(ball, current, rarely(is_slow, slow, part / 2))), is_slow

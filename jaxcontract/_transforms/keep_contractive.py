@@ -47,7 +47,9 @@ def _capped(node: NormCapped, update: Array, memory: Memory) -> Step:
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _contractive(family: Family, solver: AbstractSolver | None, diagonal: bool, *weight: Any) -> Step:
+def _contractive(
+    family: Family, solver: AbstractSolver | None, diagonal: bool, *weight: Any
+) -> Step:
     step = functools.partial(contractive_step, family, solver, diagonal)
     return over_leading_axes(step, weight[0].ndim - 2)(*weight)
 
@@ -127,7 +129,9 @@ def keep_contractive(
     ) -> tuple[PyTree, KeepContractiveState]:
         del extra_args
         if params is None:
-            raise ValueError("keep_contractive needs params: optimizer.update(grads, state, params).")
+            raise ValueError(
+                "keep_contractive needs params: optimizer.update(grads, state, params)."
+            )
         sites, leaves, structure = selection.find(params)
         if len(sites) != len(state.memories):
             raise ValueError("params has other constrained weights than those that init was given.")

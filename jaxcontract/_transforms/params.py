@@ -81,10 +81,14 @@ def project_params(
     for site in sites:
         matrix, node = site.read(leaves), leaves[site.index]
         if site.constraint is None:
-            site.write(leaves, raise_on_failure(*_cap(matrix, node.max_norm, node.orthonormal)), None)
+            site.write(
+                leaves, raise_on_failure(*_cap(matrix, node.max_norm, node.orthonormal)), None
+            )
         else:
             t = site.certificate(leaves)
-            result = project(matrix, site.constraint, perturbation=perturbation, solver=solver, certificate=t)
+            result = project(
+                matrix, site.constraint, perturbation=perturbation, solver=solver, certificate=t
+            )
             site.write(leaves, result.matrix, result.certificate)
     return jax.tree.unflatten(structure, leaves)
 

@@ -115,7 +115,13 @@ def _recheck(family: Family, weight: Array, t: Array, has_node: bool) -> tuple[A
 
 
 def _exact(
-    solver: AbstractSolver, diagonal: bool, family: Family, matrix: Array, t: Array, store: Store, warm: Any
+    solver: AbstractSolver,
+    diagonal: bool,
+    family: Family,
+    matrix: Array,
+    t: Array,
+    store: Store,
+    warm: Any,
 ) -> tuple[Array, Array, Status, Any]:
     solution = solve_one(solver, diagonal, matrix, family, t, store, warm)
     return solution.matrix, solution.certificate, solution.status, solver.warm_start(solution)
@@ -151,11 +157,15 @@ def contractive_step(
         before = family._replace(r0=memory.r0).ball(old_t).normalise(weight)
         moved = norm(family.ball(t).normalise(proposal.matrix) - before)
         track = track_diagonal if diagonal else track_full
-        matrix, new_t, slope, proved, slow = track(family, proposal.matrix, t, moved, proposal.store)
+        matrix, new_t, slope, proved, slow = track(
+            family, proposal.matrix, t, moved, proposal.store
+        )
         drift, status = drift.follow(slope), _status(proved)
         if diagonal:
             slow = ~proved
-            exact = lambda _: _exact(Splitting(), True, family, proposal.matrix, t, proposal.store, None)[:3]
+            exact = lambda _: _exact(
+                Splitting(), True, family, proposal.matrix, t, proposal.store, None
+            )[:3]
             matrix, new_t, status = rarely(slow, exact, (matrix, new_t, status))
         t = new_t
     status = Status.where(family.is_empty(), Status.empty_set, status)

@@ -31,7 +31,9 @@ def tangent_gradients() -> optax.GradientTransformation:
 
     def update(updates: PyTree, state: Any, params: PyTree = None) -> tuple[PyTree, Any]:
         if params is None:
-            raise ValueError("tangent_gradients needs params: optimizer.update(grads, state, params).")
+            raise ValueError(
+                "tangent_gradients needs params: optimizer.update(grads, state, params)."
+            )
         sites, leaves, structure = Selection().find(params)
         gradients = structure.flatten_up_to(updates)
         for site in sites:

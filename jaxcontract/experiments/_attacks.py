@@ -43,7 +43,9 @@ def _checked(x: ArrayLike, size: ArrayLike, input_range: Range) -> Array:
         return x
     # Clipping such an input would move it further than the attack may.
     is_outside = jnp.any((x < input_range[0]) | (x > input_range[1]))
-    return eqx.error_if(x, is_outside, f"x lies outside input_range={input_range}. Pass its range, or None.")
+    return eqx.error_if(
+        x, is_outside, f"x lies outside input_range={input_range}. Pass its range, or None."
+    )
 
 
 def _confined(point: Array, x: Array, size: ArrayLike, norm: float, input_range: Range) -> Array:
@@ -56,7 +58,9 @@ def _confined(point: Array, x: Array, size: ArrayLike, norm: float, input_range:
 
 
 @eqx.filter_jit
-def _fgsm(model: Model, x: Array, label: Array, size: Array, norm: float, input_range: Range) -> Array:
+def _fgsm(
+    model: Model, x: Array, label: Array, size: Array, norm: float, input_range: Range
+) -> Array:
     x = _checked(x, size, input_range)
     gradient, _ = jax.grad(_rivalry, argnums=1, has_aux=True)(model, x, label)
     return _confined(x + size * _steepest(gradient, norm), x, size, norm, input_range)
@@ -86,16 +90,27 @@ def fgsm(
 
 @eqx.filter_jit
 def _pgd(
-    model: Model, x: Array, label: Array, size: Array, key: Array, norm: float, input_range: Range, counts: tuple[int, int]
+    model: Model,
+    x: Array,
+    label: Array,
+    size: Array,
+    key: Array,
+    norm: float,
+    input_range: Range,
+    counts: tuple[int, int],
 ) -> Array:
     x, (num_steps, restarts) = _checked(x, size, input_range), counts
 
     def step(carry: tuple, stride: Array) -> tuple[tuple, None]:
         point, best = carry
-        (odds, fooled), gradient = jax.value_and_grad(_rivalry, 1, has_aux=True)(model, point, label)
+        (odds, fooled), gradient = jax.value_and_grad(_rivalry, 1, has_aux=True)(
+            model, point, label
+        )
         is_better = jnp.where(fooled == best[2], odds > best[1], fooled)
         if input_range is not None:  # an ℓ₂ step should not be spent on entries that cannot move
-            gradient = jnp.where(jnp.where(gradient > 0, point < input_range[1], point > input_range[0]), gradient, 0)
+            gradient = jnp.where(
+                jnp.where(gradient > 0, point < input_range[1], point > input_range[0]), gradient, 0
+            )
         moved = _confined(point + stride * _steepest(gradient, norm), x, size, norm, input_range)
         return (moved, select(is_better, (point, odds, fooled), best)), None
 

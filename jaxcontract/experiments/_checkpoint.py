@@ -19,7 +19,9 @@ def describe_run(recipe: Recipe, data: Dataset, seed: int) -> dict[str, Any]:
     """All that decides a run's result."""
     checksum = zlib.crc32(np.ascontiguousarray(data.train_inputs).data)
     checksum = zlib.crc32(np.ascontiguousarray(data.train_labels).data, checksum)
-    settings = {field.name: repr(getattr(recipe, field.name)) for field in dataclasses.fields(recipe)}
+    settings = {
+        field.name: repr(getattr(recipe, field.name)) for field in dataclasses.fields(recipe)
+    }
     return settings | {"seed": seed, "data checksum": checksum}
 
 
@@ -34,7 +36,11 @@ def read_checkpoint(folder: Path, run: dict[str, Any], state: Any) -> tuple[list
     if not path.exists():
         return [], state
     content = load(path)
-    changed = [f"{name} {old}, now {run.get(name)}" for name, old in content["run"].items() if old != run.get(name)]
+    changed = [
+        f"{name} {old}, now {run.get(name)}"
+        for name, old in content["run"].items()
+        if old != run.get(name)
+    ]
     if changed:
         raise ValueError(
             f"{path} is from a run with other settings ({'; '.join(changed)}). Repeat its settings "

@@ -20,9 +20,13 @@ RADII = (36 / 255, 108 / 255, 1.0, 1.58)  # the customary ones, in the 2-norm
 _BATCH = 250  # small enough to stay in a CPU's cache
 
 
-def _over_test_set(function: Callable[..., Array], model: Classifier, data: Dataset, *args: Any) -> np.ndarray:
+def _over_test_set(
+    function: Callable[..., Array], model: Classifier, data: Dataset, *args: Any
+) -> np.ndarray:
     if not isinstance(model, Classifier):
-        raise ValueError(f"Only a Classifier can be evaluated, and this is a {type(model).__name__}.")
+        raise ValueError(
+            f"Only a Classifier can be evaluated, and this is a {type(model).__name__}."
+        )
     inputs = data.test_inputs.reshape(len(data.test_labels), -1)
     if inputs.shape[1] != model.input_mean.size or data.num_classes > len(model.head):
         raise ValueError(
@@ -33,7 +37,9 @@ def _over_test_set(function: Callable[..., Array], model: Classifier, data: Data
 
 
 @eqx.filter_jit
-def _map(function: Callable[..., Array], model: Classifier, inputs: Array, labels: Array, args: tuple) -> Array:
+def _map(
+    function: Callable[..., Array], model: Classifier, inputs: Array, labels: Array, args: tuple
+) -> Array:
     # Equal batches, padded with repeats: a smaller last one would be compiled a second time.
     count, size = len(labels), min(_BATCH, len(labels))
     batches = jnp.arange(-(-count // size) * size).reshape(-1, size) % count
@@ -41,7 +47,9 @@ def _map(function: Callable[..., Array], model: Classifier, inputs: Array, label
     return jax.lax.map(lambda batch: each(inputs[batch], labels[batch]), batches).ravel()[:count]
 
 
-def _survives(model: Classifier, x: Array, label: Array, attack: Callable, size: Array, norm: float) -> Array:
+def _survives(
+    model: Classifier, x: Array, label: Array, attack: Callable, size: Array, norm: float
+) -> Array:
     attacked = attack(model, x, label, size, norm=norm)
     return (jnp.argmax(model(attacked)) == label) & (jnp.argmax(model(x)) == label)
 
@@ -51,19 +59,33 @@ def _correct_radius(model: Classifier, x: Array, label: Array) -> Array:
 
 
 def attacked_accuracy(
-    model: Classifier, data: Dataset, attack: Callable, sizes: Sequence[float] = SIZES, *, norm: float = math.inf
+    model: Classifier,
+    data: Dataset,
+    attack: Callable,
+    sizes: Sequence[float] = SIZES,
+    *,
+    norm: float = math.inf,
 ) -> list[float]:
     """For each size, the percentage of the test set that is right before and after the attack.
 
     `attack` is `fgsm` or `pgd`. Size 0 gives the clean accuracy.
     """
     return [
-        100 * float(np.mean(_over_test_set(_survives, model, data, attack if size else fgsm, jnp.asarray(size), norm)))
+        100
+        * float(
+            np.mean(
+                _over_test_set(
+                    _survives, model, data, attack if size else fgsm, jnp.asarray(size), norm
+                )
+            )
+        )
         for size in sizes
     ]
 
 
-def certified_accuracy(model: Classifier, data: Dataset, radii: Sequence[float] = RADII) -> list[float]:
+def certified_accuracy(
+    model: Classifier, data: Dataset, radii: Sequence[float] = RADII
+) -> list[float]:
     """For each ℓ₂ radius, the percentage of the test set that is right, and proved to stay so."""
     proved = _over_test_set(_correct_radius, model, data)
     return [100 * float(np.mean(proved > radius)) for radius in radii]
@@ -84,6 +106,8 @@ def evaluate(model: Classifier, data: Dataset) -> dict[str, dict[str, list[float
     }
     if not model._bound_is_for_exact_flow:
         root = math.sqrt(model.input_mean.size)
-        tables["linf"]["certified"] = certified_accuracy(model, data, [size * root for size in SIZES])
+        tables["linf"]["certified"] = certified_accuracy(
+            model, data, [size * root for size in SIZES]
+        )
         tables["l2"]["certified"] = certified_accuracy(model, data)
     return tables

@@ -31,8 +31,13 @@ def export_matrices(path: str | os.PathLike[str], model: DrivenODE) -> None:
         "min_slope": block.activation.min_slope,
     }
     if isinstance(block.weight, Contractive):
-        numbers |= {"certificate": block.weight.certificate * leak, "delta": block.weight.constraint.delta * leak}
-    contents: dict[str, Any] = {name: np.asarray(value, np.float64) for name, value in numbers.items()}
+        numbers |= {
+            "certificate": block.weight.certificate * leak,
+            "delta": block.weight.constraint.delta * leak,
+        }
+    contents: dict[str, Any] = {
+        name: np.asarray(value, np.float64) for name, value in numbers.items()
+    }
     contents["activation"] = type(block.activation).__name__
     with atomic_write(path) as stream:
         if suffix == ".npz":

@@ -28,7 +28,10 @@ _DESCRIPTION = "jaxcontract"
 _MAX_BYTES = 2**33
 
 # These names and those of their fields are part of the format.
-_CHECKED = {cls.__name__: cls for cls in (Contraction, Contractive, NormCapped, LeakyReLU, ReLU, SmoothLeakyReLU, Tanh)}
+_CHECKED = {
+    cls.__name__: cls
+    for cls in (Contraction, Contractive, NormCapped, LeakyReLU, ReLU, SmoothLeakyReLU, Tanh)
+}
 _MODELS = {cls.__name__: cls for cls in (Classifier, DrivenODE, NeuralODE, PotentialODE)}
 
 
@@ -48,12 +51,16 @@ def _describe(value: Any, arrays: dict[str, np.ndarray]) -> Any:
     if type(value) is dict and all(isinstance(key, str) for key in value):
         return {"dict": {key: _describe(item, arrays) for key, item in value.items()}}
     if (_CHECKED | _MODELS).get(name) is type(value):
-        fields = {f.name: _describe(getattr(value, f.name), arrays) for f in dataclasses.fields(value)}
+        fields = {
+            f.name: _describe(getattr(value, f.name), arrays) for f in dataclasses.fields(value)
+        }
         return {"class": name, "fields": fields}
     if isinstance(value, diffrax.AbstractSolver) and _is_stock_solver(value):
         return {"solver": name}
     hint = "its function is code" if isinstance(value, Activation) else "it is not of this library"
-    raise TypeError(f"Cannot save a {name}: {hint}. Use eqx.tree_serialise_leaves or Orbax for this model.")
+    raise TypeError(
+        f"Cannot save a {name}: {hint}. Use eqx.tree_serialise_leaves or Orbax for this model."
+    )
 
 
 def _is_stock_solver(solver: diffrax.AbstractSolver) -> bool:
@@ -67,8 +74,13 @@ def _build(description: Any, arrays: Any) -> Any:
     match description:
         case {"array": key}:
             array = arrays[key]
-            if array.dtype != jax.dtypes.canonicalize_dtype(array.dtype) and array.dtype.kind == "f":
-                raise ValueError("holds float64 weights, and rounding them could void the proof; set JAX_ENABLE_X64=1")
+            if (
+                array.dtype != jax.dtypes.canonicalize_dtype(array.dtype)
+                and array.dtype.kind == "f"
+            ):
+                raise ValueError(
+                    "holds float64 weights, and rounding them could void the proof; set JAX_ENABLE_X64=1"
+                )
             return jnp.asarray(array)
         case {"tuple": items}:
             return tuple(_build(item, arrays) for item in items)
@@ -121,7 +133,12 @@ def save(path: str | os.PathLike[str], model: Any, *, overwrite: bool = False) -
         raise FileExistsError(f"{target} exists already. Pass overwrite=True to replace it.")
     target.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(target) as stream:
-        np.savez(stream, allow_pickle=False, **arrays, **{_DESCRIPTION: np.frombuffer(text.encode(), np.uint8)})
+        np.savez(
+            stream,
+            allow_pickle=False,
+            **arrays,
+            **{_DESCRIPTION: np.frombuffer(text.encode(), np.uint8)},
+        )
     return target
 
 
@@ -138,7 +155,10 @@ def load(path: str | os.PathLike[str]) -> Any:
         headers = npz_headers(source)
         if _DESCRIPTION not in headers:
             raise ValueError("not a jaxcontract model")
-        if sum(np.prod(shape, dtype=float) * dtype.itemsize for shape, dtype in headers.values()) > _MAX_BYTES:
+        if (
+            sum(np.prod(shape, dtype=float) * dtype.itemsize for shape, dtype in headers.values())
+            > _MAX_BYTES
+        ):
             raise ValueError(f"holds more than the limit of {_MAX_BYTES // 2**30} GiB")
         with np.load(source, allow_pickle=False) as arrays:
             try:

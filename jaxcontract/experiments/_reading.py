@@ -1,5 +1,6 @@
 """What the readers share: errors that name the file, and NumPy headers read ahead of the data."""
 
+import errno
 import os
 import zipfile
 import zlib
@@ -28,9 +29,10 @@ def naming(source: str | os.PathLike[str]) -> Iterator[None]:
         raise ValueError(f"{source}: not UTF-8 text; save it again as UTF-8") from error
     except (ValueError, OverflowError) as error:
         raise ValueError(f"{source}: {error}") from error
-    except (EOFError, OSError, TokenError, zipfile.BadZipFile, zlib.error) as error:
-        # gzip and SciPy report bad content as an OSError with no error number.
-        if isinstance(error, OSError) and error.errno:
+    except (EOFError, RuntimeError, OSError, TokenError, zipfile.BadZipFile, zlib.error) as error:
+        # gzip and SciPy report bad content as an OSError with no error number, and a damaged
+        # archive makes zipfile seek to an invalid offset.
+        if isinstance(error, OSError) and error.errno not in (None, 0, errno.EINVAL):
             raise
         raise ValueError(f"{source}: truncated, damaged or in another format ({error})") from error
 

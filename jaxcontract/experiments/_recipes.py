@@ -24,6 +24,12 @@ from ._data import Dataset
 _MIN_STEPS = 3000  # by default a small data set gets more epochs, to train at least this long
 
 
+def _block_matrices(model: Classifier) -> Any:
+    """A mask for optax. It is wrapped in a function because optax would call a bare model."""
+    is_chosen = lambda path, leaf: path[0].name == "blocks" and leaf.ndim == 2
+    return jax.tree.map_with_path(is_chosen, model)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Recipe:
     """One training set-up. Vary one of `RECIPES` with `dataclasses.replace`.
@@ -39,11 +45,13 @@ class Recipe:
         perturbation: As in `keep_contractive`.
         solver: As in `keep_contractive`.
         max_norm: The cap on the encoder, or `None`.
-        orthonormal: Whether the encoder is kept orthonormal.
+        orthonormal: Whether a capped encoder is kept orthonormal.
         margin: That of `margin_loss`, or `None` for cross-entropy.
         temperature: That of `margin_loss`.
         attack_size: If positive, train on FGSM examples of this size.
         learning_rate: Adam's, which falls to 0 along a cosine.
+        block_decay: Weight decay on the blocks alone. A diagonal perturbation cannot shrink the
+            off-diagonal entries, so under Euler steps something else must.
         epochs: The passes over the data.
         batch_size: The examples in one step, over all devices.
     """
@@ -57,11 +65,12 @@ class Recipe:
     perturbation: str = "full"
     solver: AbstractSolver | None = None
     max_norm: float | None = 1.0
-    orthonormal: bool = False
+    orthonormal: bool = True
     margin: float | None = 0.2
     temperature: float = 16.0
     attack_size: float = 0.0
     learning_rate: float = 5e-3
+    block_decay: float = 0.0
     epochs: int = 15
     batch_size: int = 128
 
@@ -85,9 +94,13 @@ class Recipe:
 
     def _block(self, key: PRNGKeyArray) -> NeuralODE | PotentialODE:
         if self.field == "potential":
-            return PotentialODE(self.width, key=key, num_steps=self.num_steps, t1=2.0 * self.num_steps)
+            return PotentialODE(
+                self.width, key=key, num_steps=self.num_steps, t1=2.0 * self.num_steps
+            )
         solver = diffrax.Heun() if self.exact_flow else diffrax.Euler()
-        return NeuralODE(self.width, key=key, delta=self.delta, num_steps=self.num_steps, solver=solver)
+        return NeuralODE(
+            self.width, key=key, delta=self.delta, num_steps=self.num_steps, solver=solver
+        )
 
     def model(self, data: Dataset, key: PRNGKeyArray) -> Classifier:
         keys = jax.random.split(key, self.num_blocks + 1)
@@ -98,12 +111,13 @@ class Recipe:
             width=self.width,
             blocks=[self._block(block_key) for block_key in keys[1:]],
             max_norm=self.max_norm,
-            orthonormal=self.orthonormal,
+            orthonormal=self.orthonormal and self.max_norm is not None,
             input_mean=data.train_inputs.mean(axis=0),
         )
 
     def optimizer(self, num_steps: int) -> optax.GradientTransformation:
-        adam = optax.adam(optax.cosine_decay_schedule(self.learning_rate, num_steps))
+        schedule = optax.cosine_decay_schedule(self.learning_rate, num_steps)
+        adam = optax.adamw(schedule, weight_decay=self.block_decay, mask=_block_matrices)
         if not self.is_constrained:
             return adam
         constraint = keep_contractive(perturbation=self.perturbation, solver=self.solver)
@@ -123,7 +137,14 @@ class Recipe:
 RECIPES = {
     "default": Recipe(),
     "certified": Recipe(
-        field="potential", num_blocks=3, num_steps=3, orthonormal=True, margin=0.5, temperature=4.0, learning_rate=1e-2, epochs=50
+        field="potential",
+        num_blocks=3,
+        num_steps=3,
+        margin=0.7,
+        temperature=4.0,
+        learning_rate=1e-2,
+        epochs=70,
+        batch_size=256,
     ),
-    "adversarial": Recipe(margin=None, attack_size=0.07, epochs=30),
+    "adversarial": Recipe(margin=None, attack_size=0.07, epochs=20),
 }

@@ -39,7 +39,9 @@ class Training(NamedTuple):
 
 
 @eqx.filter_jit
-def _epoch(recipe: Recipe, total_steps: int, state: tuple, inputs: Array, labels: Array, batches: Array) -> tuple:
+def _epoch(
+    recipe: Recipe, total_steps: int, state: tuple, inputs: Array, labels: Array, batches: Array
+) -> tuple:
     optimizer = recipe.optimizer(total_steps)
 
     def step(state: tuple, batch: Array) -> tuple[tuple, Array]:

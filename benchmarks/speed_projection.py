@@ -1,0 +1,132 @@
+"""`project` and its gradient against CVXPY and cvxpylayers. Run it through `speed.py`."""
+
+import functools
+import sys
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from timing import duration, header, in_fresh_process, interleaved, peak_memory, row, seconds
+
+import jaxcontract as jc
+
+FLOW = jc.Contraction(min_slope=0.1, euler_step=None, delta=-0.2)
+
+
+def gaussian(*shape: int, seed: int = 0) -> jax.Array:
+    return jnp.asarray(
+        np.random.default_rng(seed).normal(size=shape) / shape[-1] ** 0.5, jnp.float32
+    )
+
+
+def cvxpy_problem(n: int):
+    """The same certificate, in the same block form as the library's."""
+    import cvxpy as cp
+
+    m, a, b, t = FLOW.min_slope, cp.Parameter((n, n)), cp.Variable((n, n)), cp.diag(cp.Variable(n))
+    centred = b + (1 + m) / 2 * t
+    block = cp.bmat([[2 * FLOW.delta * np.eye(n) + m * t, centred.T], [centred, t]])
+    return cp.Problem(cp.Minimize(cp.sum_squares(b - a)), [block >> 0]), a, b
+
+
+def cold(data: str | None) -> None:
+    header(
+        "cold project", "time", "first call", "SCS at eps 1e-4", "× faster", "distance over SCS's"
+    )
+    for n, count in [(16, 9), (64, 5), (256, 2)]:
+        problem, parameter, _ = cvxpy_problem(n)
+        first, results = seconds(lambda n=n: jc.project(gaussian(n, n), FLOW)), []
+        for seed in range(1, count + 1):
+            matrix = gaussian(n, n, seed=seed)
+            parameter.value = np.asarray(matrix, float)
+            problem.solve("SCS", eps=1e-4, warm_start=False, ignore_dpp=True)
+            solve = functools.partial(jc.project, matrix, FLOW)
+            time, result = np.median([seconds(solve) for _ in range(5)]), solve()
+            assert jc.verify(result.matrix, FLOW, result.certificate)
+            results.append(
+                (time, problem.solver_stats.solve_time, result.distance / problem.value**0.5 - 1)
+            )
+        ours, theirs, gaps = np.array(results).T
+        row(
+            f"n = {n}",
+            duration(np.median(ours)),
+            duration(first),
+            duration(np.median(theirs)),
+            f"{np.median(theirs / ours):.0f}",
+            f"{gaps.max():.3%}",
+        )
+
+
+def batched(data: str | None) -> None:
+    header("64 matrices of n = 32", "time", "× the loop")
+    matrices, solve = gaussian(64, 32, 32), lambda matrix: jc.project(matrix, FLOW).matrix
+    each, together, items = jax.jit(solve), jax.jit(jax.vmap(solve)), list(matrices)
+    times = interleaved(
+        {"loop": lambda: [each(m) for m in items], "vmap": lambda: together(matrices)}, 9
+    )
+    assert jc.verify(together(matrices), FLOW)
+    for name, time in times.items():
+        row(name, duration(np.median(time)), f"{np.median(time / times['loop']):.2f}")
+
+
+def _loss(matrix: jax.Array) -> jax.Array:
+    return jnp.sum(jc.project(matrix, FLOW).matrix * gaussian(*matrix.shape, seed=9))
+
+
+def gradients(data: str | None) -> None:
+    from cvxpylayers.jax import CvxpyLayer
+
+    header(
+        "value and gradient",
+        "time",
+        "× the value alone",
+        "cvxpylayers",
+        "× faster",
+        "gradients differ by",
+    )
+    for n in (16, 32, 64):
+        problem, parameter, variable = cvxpy_problem(n)
+        layer = CvxpyLayer(problem, [parameter], [variable], solver_args={"eps": 1e-4})
+        theirs = jax.value_and_grad(
+            lambda a, layer=layer, n=n: jnp.sum(layer(a)[0] * gaussian(n, n, seed=9))
+        )
+        functions = {"value": jax.jit(_loss), "both": jax.jit(jax.value_and_grad(_loss))}
+        matrix = gaussian(n, n, seed=1)
+        times = interleaved(
+            {name: functools.partial(f, matrix) for name, f in functions.items()}, 15
+        )
+        with warnings.catch_warnings(action="ignore"):
+            peer = np.median(interleaved({"peer": functools.partial(theirs, matrix)}, 2)["peer"])
+            ours, other = functions["both"](matrix)[1], theirs(matrix)[1]
+        time = np.median(times["both"])
+        row(
+            f"n = {n}",
+            duration(time),
+            f"{np.median(times['both'] / times['value']):.1f}",
+            duration(peer),
+            f"{peer / time:.0f}",
+            f"{np.linalg.norm(ours - other) / np.linalg.norm(other):.1%}",
+        )
+
+
+def large(data: str | None) -> None:
+    header("large inputs", "first call", "next call", "peak memory")
+    for kind, n in [("project", 512), ("project", 1024), ("project", 2048), ("gradient", 256)]:
+        print(in_fresh_process(__file__, kind, n), end="", flush=True)
+
+
+if __name__ == "__main__":
+    kind, n = sys.argv[1], int(sys.argv[2])
+    function = jax.jit(jax.grad(_loss) if kind == "gradient" else lambda a: jc.project(a, FLOW))
+    matrix, outputs = gaussian(n, n), []
+    times = [
+        seconds(lambda: outputs.append(jax.block_until_ready(function(matrix)))) for _ in range(2)
+    ]
+    memory = peak_memory()
+    assert (
+        np.isfinite(outputs[0]).all()
+        if kind == "gradient"
+        else jc.verify(outputs[0].matrix, FLOW, outputs[0].certificate)
+    )
+    row(f"{kind}, n = {n}", *map(duration, times), f"{memory:.2f} GB")

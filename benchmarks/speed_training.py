@@ -1,0 +1,172 @@
+"""Training steps against the plain one. Run it through `speed.py`."""
+
+import functools
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from timing import duration, header, in_fresh_process, interleaved, row, seconds
+
+import jaxcontract as jc
+
+BATCH, STEPS = 128, 100
+ACTIVATION = jc.SmoothLeakyReLU(0.1)
+EULER = jc.Contraction(min_slope=0.1, euler_step=0.1)
+FLOW = jc.Contraction(min_slope=0.1, euler_step=None)
+SELECT = {"where": lambda p: p["A"], "layout": "A@x"}
+VARIANTS = ("plain", "A as a node", "A by where", "A diagonal, flow", "Classifier, encoder capped")
+
+
+def batches(data: str | None) -> tuple[jax.Array, jax.Array]:
+    """Centred 28 × 28 images: those of `data`, or the bundled digits enlarged."""
+    dataset = jc.experiments.load_data(data)
+    picked = np.random.default_rng(0).integers(len(dataset.train_labels), size=STEPS * BATCH)
+    images = jax.image.resize(
+        dataset.train_inputs[picked].squeeze(), (len(picked), 28, 28), "linear"
+    )
+    images = (images - images.mean(axis=0)).reshape(STEPS, BATCH, 784)
+    return images, jnp.asarray(dataset.train_labels[picked]).reshape(STEPS, BATCH)
+
+
+def bare_network(params: dict, x: jax.Array) -> jax.Array:
+    """Bare JAX, with the library's activation, which is faster than one left to autodiff."""
+    state, matrix = params["W"] @ x + params["c"], getattr(params["A"], "matrix", params["A"])
+    for _ in range(10):
+        state = state + 0.1 * ACTIVATION(matrix @ state + params["b"])
+    return params["H"] @ state + params["d"]
+
+
+def set_up(variant: str, width: int):
+    """A training step, its start, and a check of its weights."""
+    model = jc.Classifier(784, 10, width=width, key=jax.random.key(0))
+    node, bias = model.blocks[0].weight, model.encoder_bias
+    params = {
+        "W": model.encoder.matrix,
+        "c": bias,
+        "A": node.matrix,
+        "b": bias,
+        "H": model.head,
+        "d": model.head_bias,
+    }
+    network, optimizer, selection, options = bare_network, optax.adam(1e-3), {}, {}
+    if variant == "A as a node":
+        params["A"] = node
+    elif variant == "A by where":
+        selection = {"constraint": EULER, **SELECT}
+    elif variant == "A diagonal, flow":
+        selection, options = {"constraint": FLOW, **SELECT}, {"perturbation": "diagonal"}
+        params["A"] = jc.project(
+            jax.random.normal(jax.random.key(1), (width, width)) / width, FLOW
+        ).matrix
+    elif variant != "plain":
+        params, network = model, lambda model, x: model(x)
+    if variant != "plain":
+        optimizer = optax.chain(optimizer, jc.keep_contractive(**selection, **options))
+
+    def loss(params, x, y):
+        logits = jax.vmap(network, (None, 0))(params, x)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, y).mean()
+
+    def step(carry, batch):
+        updates, state = optimizer.update(jax.grad(loss)(carry[0], *batch), carry[1], carry[0])
+        return (optax.apply_updates(carry[0], updates), state), optax.tree.get(
+            state, "distance", 0.0
+        )
+
+    return step, (params, optimizer.init(params)), functools.partial(jc.verify_params, **selection)
+
+
+class Run:
+    """One variant that keeps training, a stretch at each call."""
+
+    def __init__(self, variant: str, width: int, data, scanned: bool):
+        step, self.carry, self.verify = set_up(variant, width)
+        self.scanned, self.distances = scanned, []
+        self.advance = jax.jit(functools.partial(jax.lax.scan, step) if scanned else step)
+        self.data = [data] if scanned else list(zip(*data, strict=True))
+
+    def __call__(self):
+        for batch in self.data:
+            self.carry, distance = self.advance(self.carry, batch)
+            self.distances.append(distance)
+        return self.carry
+
+
+def steps(data: str | None) -> None:
+    header("step", "n", "loop", "time", "× plain", "steps that moved a weight", "slow path")
+    stretch = batches(data)
+    for width, scanned, rounds in [(64, True, 15), (64, False, 7), (256, True, 4)]:
+        runs = {variant: Run(variant, width, stretch, scanned) for variant in VARIANTS}
+        times = interleaved(runs, rounds)
+        for variant, run in runs.items():
+            assert variant == "plain" or run.verify(run.carry[0])
+            active = np.mean(np.asarray(run.distances) > 0)
+            slow = optax.tree.get(run.carry[1], "slow_steps", 0) / (STEPS * (rounds + 1))
+            ratio = np.median(times[variant] / times["plain"])
+            time = duration(np.median(times[variant]) / STEPS)
+            row(
+                variant,
+                width,
+                "scan" if scanned else "Python",
+                time,
+                f"{ratio:.2f}",
+                f"{active:.0%}",
+                f"{slow:.1%}",
+            )
+
+
+def first_calls(data: str | None) -> None:
+    header("first call of a step, n = 64", "time", "× plain")
+    times = {
+        variant: min(float(in_fresh_process(__file__, variant)) for _ in range(2))
+        for variant in VARIANTS
+    }
+    for variant, time in times.items():
+        row(variant, duration(time), f"{time / times['plain']:.1f}")
+
+
+def per_step_projection(data: str | None) -> None:
+    header("per-step projection with its check", "time", "one clip by eigh", "× faster")
+    for n in (64, 256, 1024) if jax.default_backend() == "cpu" else (64, 256, 1024, 2048):
+        weight, transform = jc.NeuralODE(n, key=jax.random.key(0)).weight, jc.keep_contractive()
+        push = jax.random.normal(jax.random.key(1), (n, n))
+        weight = jc.project_params(
+            jc.Contractive(weight.matrix + push / n**0.5, weight.certificate, EULER)
+        )
+        update, length = jc.Contractive(1e-3 * push, weight.certificate, EULER), max(2, 4096 // n)
+
+        def tracked(_, carry, transform=transform, update=update):
+            updates, state = transform.update(update, carry[1], carry[0])
+            return optax.apply_updates(carry[0], updates), state
+
+        def by_eigh(_, x, push=push):
+            x = x + 3e-4 * push
+            values, vectors = jnp.linalg.eigh(jnp.matmul(x.T, x, precision="highest"))
+            shrink = jnp.matmul(
+                vectors * jax.lax.rsqrt(jnp.maximum(values, 1)), vectors.T, precision="highest"
+            )
+            return jnp.matmul(x, shrink, precision="highest")
+
+        starts = {tracked: (weight, transform.init(weight)), by_eigh: push / n**0.5}
+        calls = {
+            body.__name__: functools.partial(
+                jax.jit(functools.partial(jax.lax.fori_loop, 0, length, body)), start
+            )
+            for body, start in starts.items()
+        }
+        times, (last, state) = interleaved(calls, 3), calls["tracked"]()
+        assert jc.verify_params(last) and state.distance > 0 and state.slow_steps == 0
+        ratio = np.median(times["by_eigh"] / times["tracked"])
+        row(
+            f"n = {n}",
+            *(duration(np.median(time) / length) for time in times.values()),
+            f"{ratio:.1f}",
+        )
+
+
+if __name__ == "__main__":
+    step, carry, _ = set_up(sys.argv[1], 64)
+    batch = jnp.ones((BATCH, 784)), jnp.zeros(BATCH, jnp.int32)
+    print(seconds(lambda: jax.jit(step)(carry, batch)))

@@ -1,0 +1,49 @@
+import os
+import subprocess
+import sys
+
+import hypothesis
+import jax
+import pytest
+
+# Two simulated devices, so that everything also runs beside a second one. Most of the suite's time
+# is compilation of tiny programs, which need no optimising.
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
+jax.config.update("jax_num_cpu_devices", int(os.environ["JAX_NUM_CPU_DEVICES"]))
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=40, database=None
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture
+def strict_dtypes():
+    """For the numerics. optax does not work under this setting."""
+    with jax.numpy_dtype_promotion("strict"):
+        yield
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture(params=["float32", "float64"])
+def dtype(request):
+    with jax.enable_x64(request.param == "float64"):
+        yield request.param
+
+
+@pytest.fixture
+def python():
+    """Run a program in a fresh interpreter."""
+
+    def run(program, *args):
+        command = [sys.executable, "-c", program, *map(str, args)]
+        return subprocess.run(command, capture_output=True, text=True, timeout=300)
+
+    return run

@@ -1,0 +1,77 @@
+"""Sharding on simulated devices, and lowering for accelerators."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from cases import EULER, node, pushes, scan
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from oracles import assert_admissible
+
+import jaxcontract as jc
+
+
+@pytest.mark.parametrize(
+    ("batch", "spec"),
+    [((), PartitionSpec()), ((), PartitionSpec("devices")), ((4,), PartitionSpec("devices"))],
+    ids=["replicated", "by row", "by layer"],
+)
+def test_sharded_parameters(batch, spec):
+    sharding = NamedSharding(Mesh(np.array(jax.devices("cpu")[:2]), ("devices",)), spec)
+    params = (
+        node(batch=batch),
+        jc.NormCapped(jnp.broadcast_to(jnp.eye(4, 6) / 2, (*batch, 4, 6)), 1.0),
+    )
+    optimizer, grads = optax.chain(optax.adam(0.05), jc.keep_contractive()), pushes(params, 30)
+    params = jax.device_put(params, sharding)
+
+    def train(params):
+        (last, _), history = scan(optimizer, params, optimizer.init(params), grads)
+        return jax.lax.with_sharding_constraint(last, sharding), history
+
+    last, history = jax.jit(train)(params)
+    assert_admissible(history[0].matrix, EULER)
+    assert 0.99 < np.linalg.norm(np.asarray(history[1].matrix, float), 2, axis=(-2, -1)).max() <= 1
+    first, second = (np.asarray(shard.data) for shard in last[0].matrix.addressable_shards)
+    assert np.array_equal(first, second) == (spec == PartitionSpec())
+
+
+def test_explicitly_sharded_data_with_replicated_parameters():
+    mesh = jax.make_mesh(
+        (2,), ("batch",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")[:2]
+    )
+    optimizer = optax.chain(optax.adam(0.3), jc.keep_contractive())
+    block = jc.NeuralODE(6, delta=-0.2, key=jax.random.key(0))
+
+    @jax.jit
+    def step(block, state, xs):
+        grads = jax.grad(lambda block: -jnp.mean(jax.vmap(block)(xs) ** 2))(block)
+        updates, state = optimizer.update(grads, state, block)
+        return optax.apply_updates(block, updates), state
+
+    with jax.set_mesh(mesh):
+        carry = jax.device_put((block, optimizer.init(block)), PartitionSpec())
+        xs = jax.device_put(np.arange(48, dtype=np.float32).reshape(8, 6), PartitionSpec("batch"))
+        for _ in range(5):
+            carry = step(*carry, xs)
+        assert jc.verify_params(carry[0])
+    assert_admissible(carry[0].weight.matrix, EULER)
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_the_step_exports_for_accelerators(platform):
+    model = jc.Classifier(20, 3, width=8, key=jax.random.key(0))
+    optimizer = optax.chain(optax.adam(1e-3), jc.keep_contractive(throw=False))
+    leaves, structure = jax.tree.flatten((model, optimizer.init(model)))
+
+    def step(*leaves):
+        model, state = jax.tree.unflatten(structure, leaves)
+        grads = jax.grad(jc.margin_loss)(model, jnp.ones(20), 1)
+        return jax.tree.leaves(optimizer.update(grads, state, model))
+
+    # JAX's own eigh for TPUs does not pass the suite's strict promotion rules.
+    with jax.numpy_rank_promotion("allow"):
+        exported = jax.export.export(jax.jit(step), platforms=[platform])(*leaves)
+    assert exported.platforms == (platform,)
+    assert "lapack" not in exported.mlir_module() and "callback" not in exported.mlir_module()
