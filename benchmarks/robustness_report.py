@@ -64,7 +64,7 @@ def controls_table(data_name: str, results: dict) -> str:
             *(spread([run[key] for run in runs]) for key in ("pgd", "proved")),
             sum(run["flips"] for run in runs) if "flips" in runs[0] else "",
             f"{max(run['slow'] for run in runs):.2%}",
-            f"{max(run['seconds'] for run in runs):.0f}",
+            f"{np.median([run['seconds'] for run in runs]):.0f}",
         ]
         for name, runs in results.items()
         if "pgd" in runs[0]

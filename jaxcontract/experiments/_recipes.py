@@ -16,6 +16,7 @@ from .._models.classifier import Classifier
 from .._models.neural_ode import NeuralODE
 from .._models.potential_ode import PotentialODE
 from .._solvers.interface import AbstractSolver
+from .._spectral.basics import set_diagonal
 from .._transforms.keep_contractive import keep_contractive
 from .._transforms.tangent import tangent_gradients
 from ._attacks import fgsm
@@ -24,10 +25,12 @@ from ._data import Dataset
 _MIN_STEPS = 3000  # by default a small data set gets more epochs, to train at least this long
 
 
-def _block_matrices(model: Classifier) -> Any:
-    """A mask for optax. It is wrapped in a function because optax would call a bare model."""
-    is_chosen = lambda path, leaf: path[0].name == "blocks" and leaf.ndim == 2
-    return jax.tree.map_with_path(is_chosen, model)
+def _decay_off_diagonals(rate: float) -> optax.GradientTransformation:
+    def decay(path: tuple, update: Array, weight: Array) -> Array:
+        is_block_matrix = path[0].name == "blocks" and weight.ndim == 2
+        return update + rate * set_diagonal(weight, 0.0) if is_block_matrix else update
+
+    return optax.stateless(lambda *trees: jax.tree.map_with_path(decay, *trees))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -50,8 +53,8 @@ class Recipe:
         temperature: That of `margin_loss`.
         attack_size: If positive, train on FGSM examples of this size.
         learning_rate: Adam's, which falls to 0 along a cosine.
-        block_decay: Weight decay on the blocks alone. A diagonal perturbation cannot shrink the
-            off-diagonal entries, so under Euler steps something else must.
+        block_decay: Weight decay on the blocks' off-diagonal entries. A diagonal perturbation
+            cannot shrink them, so under Euler steps something else must.
         epochs: The passes over the data.
         batch_size: The examples in one step, over all devices.
     """
@@ -117,7 +120,8 @@ class Recipe:
 
     def optimizer(self, num_steps: int) -> optax.GradientTransformation:
         schedule = optax.cosine_decay_schedule(self.learning_rate, num_steps)
-        adam = optax.adamw(schedule, weight_decay=self.block_decay, mask=_block_matrices)
+        decay = _decay_off_diagonals(self.block_decay) if self.block_decay else optax.identity()
+        adam = optax.chain(optax.scale_by_adam(), decay, optax.scale_by_learning_rate(schedule))
         if not self.is_constrained:
             return adam
         constraint = keep_contractive(perturbation=self.perturbation, solver=self.solver)
@@ -146,5 +150,14 @@ RECIPES = {
         epochs=70,
         batch_size=256,
     ),
-    "adversarial": Recipe(margin=None, attack_size=0.07, epochs=20),
+    "adversarial": Recipe(
+        num_blocks=2,
+        num_steps=5,
+        max_norm=4.0,
+        orthonormal=False,
+        margin=None,
+        attack_size=0.07,
+        learning_rate=1e-2,
+        epochs=25,
+    ),
 }
