@@ -115,7 +115,8 @@ def test(signals: dict[str, np.ndarray], sample_time: float, plot: str) -> None:
     axes = figure.subplots()
     axes.plot(time, measured, "k", linewidth=2, label="measured")
     print(
-        f"| model | test RMSE (V), median | range | without the first {WARM_UP} samples | training RMSE | rate (1/s) | overshoot | gain |"
+        f"| model | test RMSE (V), median | range | without the first {WARM_UP} samples "
+        "| training RMSE | rate (1/s) | overshoot | gain |"
     )
     print("|---" * 8 + "|")
     for name, variant in VARIANTS.items():

@@ -49,7 +49,8 @@ def work(address: str, rank: int) -> None:
     digest = hashlib.sha256(b"".join(leaf.tobytes() for leaf in jax.tree.leaves(model)))
     accuracy = np.mean(np.argmax(jax.vmap(model)(data.test_inputs), 1) == data.test_labels)
     print(
-        f"weights {digest.hexdigest()[:16]}, {jc.verify_params(model).status}, accuracy {accuracy:.1%}"
+        f"weights {digest.hexdigest()[:16]}, {jc.verify_params(model).status}, "
+        f"accuracy {accuracy:.1%}"
     )
 
 

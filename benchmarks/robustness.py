@@ -88,7 +88,8 @@ def run(
     path.with_suffix(".part").write_text(json.dumps(result))
     path.with_suffix(".part").replace(path)
     print(
-        f"{path.stem}: clean {result['fgsm'][0]:.2f}, FGSM {result['fgsm'][-1]:.2f}, {result['seconds']:.0f} s",
+        f"{path.stem}: clean {result['fgsm'][0]:.2f}, FGSM {result['fgsm'][-1]:.2f}, "
+        f"{result['seconds']:.0f} s",
         flush=True,
     )
     return result

@@ -12,7 +12,7 @@ TITLES = {"mnist": "MNIST", "fashion": "Fashion-MNIST"}
 
 
 def talk_figures(data_name: str, perturbation: str) -> list[list[float]]:
-    """The rows of one table of the talk (De Marinis et al., 25 April 2024): reference, then DELTAS."""
+    """One table of the talk (De Marinis et al., 25 April 2024): the reference, then DELTAS."""
     with Path(__file__).with_name("talk_tables.csv").open(newline="") as stream:
         rows = [
             row

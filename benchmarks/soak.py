@@ -69,7 +69,7 @@ def main() -> None:
             "capped, 8 × 40": jc.NormCapped(jnp.eye(8, 40), 1.0),
         }
     )
-    # Every 250 steps the rate jumps, anywhere from 1e-5 to 1. Momentum passes spikes on; Adam would not.
+    # Every 250 steps the rate jumps, from 1e-5 to 1. Momentum passes on the spikes that Adam hides.
     rates = 10 ** jax.random.uniform(key, (1000,), minval=-5, maxval=0)
     optimizer = optax.chain(
         optax.sgd(lambda step: rates[step // 250 % 1000], momentum=0.9), jc.keep_contractive()
@@ -103,7 +103,8 @@ def main() -> None:
 
     slow = optax.tree.get(carry[1], "slow_steps")
     print(
-        f"{num_chunks * CHUNK:,} steps: {carry[1].total_notfinite} skipped for NaN, {slow} on the slow path"
+        f"{num_chunks * CHUNK:,} steps: {carry[1].total_notfinite} skipped for NaN, "
+        f"{slow} on the slow path"
     )
     violations = {name: np.sum(~(np.array(values) <= 0)) for name, values in excesses.items()}
     for name, values in excesses.items():

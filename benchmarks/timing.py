@@ -19,7 +19,7 @@ def seconds(call: Callable[[], object]) -> float:
 
 
 def interleaved(calls: dict[str, Callable[[], object]], rounds: int) -> dict[str, np.ndarray]:
-    """The times of each call, taking turns so that all see the same machine. One round is dropped."""
+    """The times of calls that take turns, so that all see the same machine, after a warm-up."""
     times = np.array([[seconds(call) for call in calls.values()] for _ in range(rounds + 1)])
     return dict(zip(calls, times[1:].T, strict=True))
 
@@ -59,5 +59,6 @@ def header(*names: str) -> None:
 def describe_machine() -> None:
     device = jax.local_devices()[0].device_kind
     print(
-        f"jax {jax.__version__}, Python {platform.python_version()}, {device}, {os.cpu_count()} CPU cores"
+        f"jax {jax.__version__}, Python {platform.python_version()}, {device}, "
+        f"{os.cpu_count()} CPU cores"
     )

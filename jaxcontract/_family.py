@@ -37,7 +37,7 @@ class Family(NamedTuple):
     ) -> "Family":
         near_edge = (1 - m**0.5) ** 2 / 2
         values = (m, (1 - m) / 2, near_edge, h, 1 - h * leak, leak, r0)
-        return cls(*(jnp.asarray(value, dtype) for value in values))
+        return cls(*jnp.asarray(values, dtype))
 
     @property
     def c(self) -> _Scalar:

@@ -152,7 +152,7 @@ def project(
         solver: `Splitting()` or `GradientFlow()`.
         certificate: The certificate of a nearby matrix, as a warm start.
         throw: Whether to raise when no admissible matrix is found. If false, the matrix is NaN and
-            `status` gives the cause. Stopping at `max_steps` never raises: that result is admissible.
+            `status` gives the cause. A stop at `max_steps` never raises: it is admissible.
 
     Example:
         >>> constraint = jc.Contraction(min_slope=0.1, euler_step=None, delta=-0.2)

@@ -1,10 +1,9 @@
 """How a projection ended."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
@@ -17,31 +16,32 @@ class Status(eqx.Enumeration):
     After `successful` and `max_steps_reached` the matrix is admissible. After any other it is NaN.
     """
 
-    successful = ""
-    max_steps_reached = (
+    successful: Any = ""
+    max_steps_reached: Any = (
         "The solver stopped at max_steps. The matrix is admissible, but a nearer one may exist: "
         "raise max_steps."
     )
-    nonfinite = "The matrix contains NaN or Inf."
-    empty_set = (
+    nonfinite: Any = "The matrix contains NaN or Inf."
+    empty_set: Any = (
         "No matrix is admissible for this delta: the set is empty or has no interior. Raise delta."
     )
-    unreachable = (
+    unreachable: Any = (
         "No diagonal perturbation reaches the Euler constraint: the off-diagonal entries are too "
         "large. Use perturbation='full', a smaller euler_step (more steps), or a larger delta; in "
         "training, weight decay or a lower learning rate keeps those entries small."
     )
-    precision_exhausted = (
+    precision_exhausted: Any = (
         "Rounding errors are larger than the admissible set, so nothing can be proved in this "
         "dtype. Use float64, rescale the matrix, or raise delta or min_slope."
     )
-    changed_after_proof = (
+    changed_after_proof: Any = (
         "The stored weights differ from those that keep_contractive last proved, and they are not "
         "admissible. keep_contractive must be last in optax.chain: after adam, weight decay, ema "
         "and any scaling. If you edited or loaded the weights, pass them through project_params."
     )
 
 
+@jax.jit
 def has_failed(status: Status) -> Array:
     return (status != Status.successful) & (status != Status.max_steps_reached)
 
@@ -51,8 +51,8 @@ def raise_on_failure(value: _Tree, status: Status) -> _Tree:
     failed = has_failed(status)
     if isinstance(failed, jax.core.Tracer):
         return status.error_if(value, failed)
-    if jnp.any(failed):
-        index = tuple(int(i) for i in np.argwhere(failed)[0])
-        message = Status[jax.tree.map(lambda codes: codes[index], status)]
+    if np.asarray(failed).any():
+        index = tuple(int(i) for i in np.argwhere(np.asarray(failed))[0])
+        message = Status[jax.tree.map(lambda codes: codes[index], status)]  # type: ignore
         raise ValueError(f"At batch index {index}: {message}" if index else message)
     return value

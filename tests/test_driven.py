@@ -32,7 +32,8 @@ def identified(metric):
     y = plant(INPUTS)
     model = jc.DrivenODE(
         2, 1, width=4, sample_time=SAMPLE_TIME, substeps=2, metric=metric, key=jax.random.key(0),
-        input_mean=INPUTS.mean(0), input_scale=INPUTS.std(0), output_mean=y.mean(), output_scale=y.std(),
+        input_mean=INPUTS.mean(0), input_scale=INPUTS.std(0),
+        output_mean=y.mean(), output_scale=y.std(),
     )  # fmt: skip
     optimizer = optax.chain(optax.adam(2e-2), jc.keep_contractive())
     loss = lambda model: jnp.mean((model.simulate(INPUTS) - y) ** 2) / y.var()

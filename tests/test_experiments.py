@@ -84,7 +84,7 @@ def test_an_interrupted_run_continues_to_the_same_result(tmp_path):
 
     with pytest.raises(KeyboardInterrupt):
         train(DIGITS, short("default"), out=tmp_path, on_epoch=interrupt)
-    with pytest.raises(ValueError, match="other settings.*seed 0, now 1"):
+    with pytest.raises(ValueError, match=r"other settings.*seed 0, now 1"):
         train(DIGITS, short("default"), out=tmp_path, seed=1)
     epochs = []
     resumed = train(

@@ -38,13 +38,12 @@ def run(args: argparse.Namespace) -> int:
     clean, attacked = attacked_accuracy(model, data, fgsm, [0.0, _ATTACK_SIZE])
     print(f"clean accuracy     {clean:.2f} % of {len(data.test_labels)} test examples")
     print(f"FGSM accuracy      {attacked:.2f} % at size {_ATTACK_SIZE}")
-    print(
-        f"proved accuracy    {certified_accuracy(model, data, [_RADIUS])[0]:.2f} % at L2 radius {_RADIUS}"
-    )
+    [proved] = certified_accuracy(model, data, [_RADIUS])
+    print(f"proved accuracy    {proved:.2f} % at L2 radius {_RADIUS}")
     print(f"slow path          {100 * slow_fraction:.2f} % of steps")
     verdicts = verify_params(model)
     print_verdicts(verdicts)
-    print(f"Lipschitz bound    {outward(lipschitz_bound(model))} from input to logits")
+    print(f"Lipschitz bound    {outward(float(lipschitz_bound(model)))} from input to logits")
     if args.out is not None:
         print(f"saved in           {args.out}")
     return EXIT_STATUS[verdicts.status]

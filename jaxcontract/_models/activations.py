@@ -4,7 +4,7 @@ import abc
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -24,7 +24,13 @@ def _as_slope(value: Any) -> float:
 class AbstractActivation(eqx.Module):
     """An entrywise function whose slopes all lie in `[min_slope, 1]`."""
 
-    min_slope: eqx.AbstractVar[float]
+    if TYPE_CHECKING:
+
+        @property
+        def min_slope(self) -> float: ...
+
+    else:
+        min_slope: eqx.AbstractVar[float]
 
     @abc.abstractmethod
     def __call__(self, z: Array) -> Array:
@@ -108,8 +114,8 @@ class Activation(AbstractActivation):
             slopes = np.diff(np.asarray(self.function(jnp.asarray(z)))) / np.diff(z)
         if not (slopes.min() >= self.min_slope - 1e-4 and slopes.max() <= 1 + 1e-4):
             raise ValueError(
-                f"The activation has slopes from {slopes.min():.3g} to {slopes.max():.3g}, which is "
-                f"not within [{self.min_slope:g}, 1]."
+                f"The activation has slopes from {slopes.min():.3g} to {slopes.max():.3g}, which "
+                f"is not within [{self.min_slope:g}, 1]."
             )
 
     def __call__(self, z: Array) -> Array:
@@ -119,6 +125,7 @@ class Activation(AbstractActivation):
 def check_activation(activation: Any) -> None:
     if not isinstance(activation, AbstractActivation):
         raise TypeError(
-            f"A proof needs the activation's slopes, so a bare function is refused: {activation!r}. "
-            "Use SmoothLeakyReLU(), LeakyReLU(), ReLU(), Tanh() or Activation(function, min_slope)."
+            f"A proof needs the activation's slopes, so a bare function is refused: "
+            f"{activation!r}. Use SmoothLeakyReLU(), LeakyReLU(), ReLU(), Tanh() or "
+            "Activation(function, min_slope)."
         )

@@ -196,8 +196,8 @@ class DrivenODE(AbstractModel):
         )
         if inputs.ndim < 2 or inputs.shape[-1] != channels:
             raise ValueError(
-                f"inputs must have shape (samples, {channels}) or (batch, samples, {channels}), got "
-                f"{inputs.shape}. For one channel, pass u[:, None]."
+                f"inputs must have shape (samples, {channels}) or (batch, samples, {channels}), "
+                f"got {inputs.shape}. For one channel, pass u[:, None]."
             )
         if state.shape not in ((width,), (*inputs.shape[:-2], width)):
             raise ValueError(

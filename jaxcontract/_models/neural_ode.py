@@ -175,17 +175,17 @@ class NeuralODE(AbstractModel):
     ) -> Float[Array, "k n"]:
         """The states at increasing times `ts` in `[0, t1]`. Euler steps are joined by lines."""
         x = self._as_state(x)
-        ts = jnp.asarray(ts, x.dtype)
-        if ts.ndim != 1:
-            raise ValueError(f"ts must be a vector of times, got shape {ts.shape}.")
-        is_outside = ~jnp.all((ts >= 0) & (ts <= self.t1))
-        ts = eqx.error_if(ts, is_outside, f"ts must lie in [0, t1] = [0, {self.t1}].")
+        times = jnp.asarray(ts, x.dtype)
+        if times.ndim != 1:
+            raise ValueError(f"ts must be a vector of times, got shape {times.shape}.")
+        is_outside = ~jnp.all((times >= 0) & (times <= self.t1))
+        times = eqx.error_if(times, is_outside, f"ts must lie in [0, t1] = [0, {self.t1}].")
         if not self._is_euler:
-            return self._solve(x, diffrax.SaveAt(ts=ts))
+            return self._solve(x, diffrax.SaveAt(ts=times))
         states = euler_steps(self.vector_field, x, self.step, self.num_steps)[1]
         grid = jnp.linspace(0, self.t1, self.num_steps + 1, dtype=x.dtype)
         path = diffrax.LinearInterpolation(grid, jnp.concatenate([x[None], states]))
-        return jax.vmap(path.evaluate)(ts)
+        return jax.vmap(path.evaluate)(times)
 
     @eqx.filter_jit
     def equilibrium(self, drive: Float[Array, " n"] | None = None) -> Float[Array, " n"]:

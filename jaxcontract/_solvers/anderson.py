@@ -24,7 +24,7 @@ class Anderson(NamedTuple):
     image_changes: Float[Array, "memory size"]
     residual_changes: Float[Array, "memory size"]
     gram: Float[Array, "memory memory"]
-    count: Int[Array, ""]
+    length: Int[Array, ""]
 
     @classmethod
     def start(cls, point: Array) -> "Anderson":
@@ -35,12 +35,12 @@ class Anderson(NamedTuple):
     def step(self, point: Array, residual: Array) -> tuple[Array, "Anderson"]:
         """The next point: the affine mean of past images whose residuals cancel best."""
         image, residual = (point + residual).ravel(), residual.ravel()
-        slots, slot = jnp.arange(_MEMORY, dtype=jnp.int32), (self.count - 1) % _MEMORY
+        slots, slot = jnp.arange(_MEMORY, dtype=jnp.int32), (self.length - 1) % _MEMORY
         change = residual - self.residual
         images = self.image_changes.at[slot].set(image - self.image)
         residuals = self.residual_changes.at[slot].set(change)
         row, pull = matmul(residuals, change), matmul(residuals, residual)
-        is_new, used = slots == slot, slots < self.count
+        is_new, used = slots == slot, slots < self.length
         gram = jnp.where(is_new[:, None], row[None], self.gram)
         gram = jnp.where(is_new[None], row[:, None], gram)
 
@@ -51,8 +51,8 @@ class Anderson(NamedTuple):
         extrapolated = image - matmul(jnp.nan_to_num(weights, posinf=0, neginf=0), images)
 
         # An extrapolation that made things worse is dropped for the plain step before it.
-        failed = (self.count > 1) & (size > _SETBACK * norm(self.residual))
+        failed = (self.length > 1) & (size > _SETBACK * norm(self.residual))
         history = Anderson(
-            image, residual, images, residuals, gram, jnp.where(failed, 0, self.count + 1)
+            image, residual, images, residuals, gram, jnp.where(failed, 0, self.length + 1)
         )
         return jnp.where(failed, self.image, extrapolated).reshape(point.shape), history

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 from .._checks import as_count, as_positive
 from .._constraint import Contraction
 from .._family import Family
-from .._spectral.basics import add_diagonal, epsilon, norm, rounding, select, tiny, unit_of
+from .._spectral.basics import add_diagonal, epsilon, norm, rounding, tiny, unit_of
 from .._spectral.clip import Store, spare_margins
 from .._status import Status
 from . import corners
@@ -92,8 +92,8 @@ class GradientFlow(AbstractSolver):
     exact set; `num_steps` and `num_flow_steps`.
 
     Attributes:
-        rtol: Newton's method stops when its step is this small, relative to `ε`. The default is 2e-4
-            up to n = 14, and 2e-2 above, where the repair decides the accuracy.
+        rtol: Newton's method stops when its step is this small, relative to `ε`. The default is
+            2e-4 up to n = 14, and 2e-2 above, where the repair decides the accuracy.
         max_steps: The limit on Newton steps.
         max_flow_steps: The limit on steps of the flow at each `ε`.
     """
@@ -113,8 +113,8 @@ class GradientFlow(AbstractSolver):
     def check_constraint(self, constraint: Contraction) -> None:
         if constraint.euler_step is not None:
             raise ValueError(
-                "GradientFlow is for the exact flow, so it needs euler_step=None (in a NeuralODE, a "
-                "solver other than Euler's). For Euler steps use Splitting()."
+                "GradientFlow is for the exact flow, so it needs euler_step=None (in a NeuralODE, "
+                "a solver other than Euler's). For Euler steps use Splitting()."
             )
 
     def cold_start(self, matrix: Float[Array, "*batch n n"]) -> tuple[Array, Array]:
@@ -168,7 +168,7 @@ class GradientFlow(AbstractSolver):
         history = jnp.full((self.max_steps, 2), jnp.nan, matrix.dtype)
         start = _Level(zero, *warm, zero, history, jnp.bool_(False), none, none)  # type: ignore[call-arg]
         return jax.lax.while_loop(
-            lambda l: ~l.converged & (l.num_steps < self.max_steps), step, start
+            lambda level: ~level.converged & (level.num_steps < self.max_steps), step, start
         )
 
     def solve(
@@ -190,7 +190,8 @@ class GradientFlow(AbstractSolver):
         if _is_small(matrix):
             shifted, passes = _shifted(outside, family, store)
             is_better = passes & ~(norm(nearest - matrix) < norm(shifted - matrix))
-            nearest, status = select(is_better, (shifted, Status.successful), (nearest, status))
+            nearest = jnp.where(is_better, shifted, nearest)
+            status = Status.where(is_better, Status.successful, status)
         is_cut_short = ~level.converged & (status == Status.successful)
         stats = {
             "epsilon": level.epsilon * unit,

@@ -17,7 +17,7 @@ from .lift import Problem
 
 # A derivative depends on which eigenvalues are active, and they settle later than the distance.
 _SHARPER = 0.03
-_RESTART = 16
+_RESTART = 12
 _MAX_CYCLES = 400
 
 
@@ -32,7 +32,7 @@ def _solve_consistent(apply: Callable[[Array], Array], rhs: Array, tolerance: fl
         lambda v: apply(v) + shift * v, jax.eval_shape(lambda: rhs)
     )
     # Small systems can afford the longer memory that their slow directions need.
-    one_cycle = lx.GMRES(0, 0, max_steps=2, restart=_RESTART * (2 if len(rhs) < 24 else 1))
+    one_cycle = lx.GMRES(0, 0, max_steps=2, restart=_RESTART * (3 if len(rhs) < 24 else 1))
     size = norm(rhs) + tiny(rhs)
     goal = rhs / size
 
@@ -66,11 +66,10 @@ def implicit_tangents(
     tangents: tuple[Array, Array],
 ) -> tuple[Array, Array]:
     """The tangents of the nearest matrix and of its distance, from those of `(target, R₀)`."""
-    eps = epsilon(problem.target)
-    rtol, atol = rtol * _SHARPER, atol * _SHARPER
+    sharper = rtol * _SHARPER, atol * _SHARPER
     state = rarely(
         ~is_inside,
-        lambda start: douglas_rachford.iterate(problem, start, diagonal, rtol, atol, 4 * max_steps),
+        lambda start: douglas_rachford.iterate(problem, start, diagonal, *sharper, 4 * max_steps),
         state,
     )
     block = eqx.error_if(
@@ -98,7 +97,7 @@ def implicit_tangents(
 
     # Inside the set the system is singular and not needed, so it gets a zero right-hand side.
     gap_tangent, direct = by_data(select(is_inside, jax.tree.map(jnp.zeros_like, data), tangents))
-    solve = functools.partial(_solve_consistent, tolerance=max(10 * rtol, 200 * eps))
+    solve = functools.partial(_solve_consistent, tolerance=max(rtol, 200 * epsilon(block)))
     direction = jax.lax.custom_linear_solve(lambda v: -jacobian(v)[0], gap_tangent, solve, solve)
     matrix_tangent = jnp.where(
         is_inside, tangents[0], direct + jnp.where(is_inside, 0, jacobian(direction)[1])

@@ -82,7 +82,7 @@ def newton_step(
     doubled, which is Newton's method on `√f`, and converges quadratically.
     """
     derivative = -norm(gradient)
-    return epsilon - multiplicity * value / (derivative - tiny(gradient))
+    return jnp.asarray(epsilon) - multiplicity * value / (derivative - tiny(gradient))
 
 
 class _Point(NamedTuple):
@@ -104,12 +104,12 @@ def _vector_field(t: Any, point: _Point, args: Any) -> _Point:
 class _OnSphere(diffrax.AbstractAdaptiveSolver, diffrax.AbstractWrappedSolver):
     """Euler's method, pulled back to `‖E‖ = 1`. A step on which `F` would rise is rejected."""
 
-    solver: diffrax.AbstractSolver
+    solver: diffrax.AbstractSolver  # type: ignore[misc]
     evaluate: Callable[[_Matrix], _Point]
     eigenvalue_error: _Scalar  # near its zero, F falls by less than rounding moves it
 
     @property
-    def term_structure(self) -> Any:  # type: ignore[override]
+    def term_structure(self) -> Any:
         return self.solver.term_structure
 
     @property
@@ -119,13 +119,13 @@ class _OnSphere(diffrax.AbstractAdaptiveSolver, diffrax.AbstractWrappedSolver):
     def order(self, terms: Any) -> int:
         return 1
 
-    def init(self, *args: Any) -> None:  # type: ignore[override]
+    def init(self, *args: Any) -> None:
         return None
 
     def func(self, terms: Any, t0: Any, y0: _Point, args: Any) -> _Point:
         return self.solver.func(terms, t0, y0, args)
 
-    def step(self, terms: Any, t0: Any, t1: Any, y0: _Point, *rest: Any) -> tuple:  # type: ignore[override]
+    def step(self, terms: Any, t0: Any, t1: Any, y0: _Point, *rest: Any) -> tuple:
         stepped, _, _, state, result = self.solver.step(terms, t0, t1, y0, *rest)
         y1 = self.evaluate(stepped.direction)
         # The change in velocity, relative to itself: below 1, E does not swing about its path.
@@ -174,7 +174,7 @@ def integrate(
     The first five arguments are those of `functional`.
 
     Args:
-        direction: The starting `E`. It is normalised, and for a diagonal perturbation made diagonal.
+        direction: The starting `E`. It is normalised, and made diagonal if that is asked for.
         matrix: `A`.
         epsilon: The size of the perturbation.
         slopes: The diagonal of `D`, or a stack of them.
@@ -221,4 +221,5 @@ def integrate(
     end = jax.tree.map(lambda saved: saved[0], solution.ys[0])
     converged = solution.result == diffrax.RESULTS.event_occurred
     path = solution.ys[1] if save_path else None
-    return Flow(*end, converged, solution.stats["num_steps"].astype(jnp.int32), path)
+    num_steps = solution.stats["num_steps"].astype(jnp.int32)
+    return Flow(end.direction, end.value, end.gradient, converged, num_steps, path)

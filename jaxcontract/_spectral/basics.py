@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 _Tree = TypeVar("_Tree")
@@ -88,7 +89,7 @@ def norm(x: Array) -> Float[Array, ""]:
     return jnp.sqrt(jnp.sum(x * x))
 
 
-def epsilon(x: Array) -> float:
+def epsilon(x: Array | np.ndarray) -> float:
     return float(jnp.finfo(x.dtype).eps)
 
 
@@ -96,7 +97,7 @@ def tiny(x: Array) -> float:
     return float(jnp.finfo(x.dtype).tiny)
 
 
-def rounding(x: Array) -> float:
+def rounding(x: Array | np.ndarray) -> float:
     """The relative error allowed for forming and factorising a Gram matrix of `x`.
 
     Independent errors grow as √n. The linear term covers sums of equal terms, whose errors align.

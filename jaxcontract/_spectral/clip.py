@@ -112,8 +112,8 @@ def excess_part(excess: Excess, moved: Float[Array, ""]) -> Float[Array, "k k"]:
 def clip_by_products(ball: Ball, matrix: Array, moved: Float[Array, ""], store: Store) -> Clipped:
     """Clip a matrix whose `X` is within `moved` of the unit ball, by products alone.
 
-    With `P + P²/2 ⪰ XᵀX - I` and `P ⪯ I`, the matrix `X (I - P/2)` is inside. If the check says otherwise, or the
-    step is too large for that first-order formula, an eigendecomposition takes over.
+    With `P + P²/2 ⪰ XᵀX - I` and `P ⪯ I`, the matrix `X (I - P/2)` is inside. If the check says
+    otherwise, or the step is too large for that formula, an eigendecomposition takes over.
     """
 
     def advance(current: Array, excess: Excess, attempt: Array) -> tuple[Array, Array]:

@@ -25,7 +25,7 @@ from .step import Memory, Step, capped_step, contractive_step, fingerprint
 
 
 class KeepContractiveState(NamedTuple):
-    """The state of `keep_contractive`. Find it in a chain with `optax.tree.get(state, "slow_steps")`.
+    """The state of `keep_contractive`. In a chain, use `optax.tree.get(state, "slow_steps")`.
 
     Attributes:
         num_steps: The steps so far.
@@ -72,10 +72,10 @@ def keep_contractive(
     Args:
         constraint: The set for the weights that `where` picks.
         where: A function from the parameters to one weight or several: `lambda p: p["A"]`.
-        layout: `"A@x"` if the model computes `A @ x`, or `"x@A"` if it computes `x @ A`, as Flax does.
+        layout: `"A@x"` if the model computes `A @ x`, or `"x@A"` for `x @ A`, as in Flax.
         perturbation: `"full"`, or `"diagonal"` to keep the optimiser's off-diagonal entries.
         solver: `Splitting()` or `GradientFlow()` for an exact projection at every step. By default
-            the projection is tracked instead, with matrix products and one Cholesky check.
+            the projection is tracked instead, with matrix products and Cholesky checks.
         delta: A rate, or a schedule of the step count, to use in place of each constraint's own.
         throw: Whether a step that cannot be proved raises. If false its update is NaN, and the
             compiled step has no host callback, as `jax.export` requires.

@@ -34,11 +34,10 @@ def _steepest(gradient: Array, norm: float) -> Array:
     return gradient / (length(gradient) + tiny(gradient)) if norm == 2 else jnp.sign(gradient)
 
 
-def _checked(x: ArrayLike, size: ArrayLike, input_range: Range) -> Array:
-    x = jnp.asarray(x)
+def _checked(x: Array, size: Array, input_range: Range) -> Array:
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise TypeError(f"x must be floating-point, such as pixels / 255, but it is {x.dtype}.")
-    x = eqx.error_if(x, ~(jnp.asarray(size) >= 0), "The attack's size must not be negative.")
+    x = eqx.error_if(x, ~(size >= 0), "The attack's size must not be negative.")
     if input_range is None:
         return x
     # Clipping such an input would move it further than the attack may.
@@ -48,7 +47,7 @@ def _checked(x: ArrayLike, size: ArrayLike, input_range: Range) -> Array:
     )
 
 
-def _confined(point: Array, x: Array, size: ArrayLike, norm: float, input_range: Range) -> Array:
+def _confined(point: Array, x: Array, size: Array, norm: float, input_range: Range) -> Array:
     change = point - x
     if norm == 2:
         change = change * jnp.minimum(1, size / (length(change) + tiny(x)))
@@ -85,7 +84,7 @@ def fgsm(
         norm: `jnp.inf` or `2`.
         input_range: What the result is clipped to, or `None`.
     """
-    return _fgsm(model, *map(jnp.asarray, (x, label, size)), norm, input_range)  # type: ignore[call-arg]
+    return _fgsm(model, jnp.asarray(x), jnp.asarray(label), jnp.asarray(size), norm, input_range)
 
 
 @eqx.filter_jit
@@ -157,4 +156,6 @@ def pgd(
     """
     counts = as_count(num_steps, "num_steps"), as_count(restarts, "restarts")
     key = jax.random.key(0) if key is None else key
-    return _pgd(model, *map(jnp.asarray, (x, label, size)), key, norm, input_range, counts)  # type: ignore[call-arg]
+    return _pgd(
+        model, jnp.asarray(x), jnp.asarray(label), jnp.asarray(size), key, norm, input_range, counts
+    )

@@ -30,10 +30,12 @@ def _over_test_set(
     inputs = data.test_inputs.reshape(len(data.test_labels), -1)
     if inputs.shape[1] != model.input_mean.size or data.num_classes > len(model.head):
         raise ValueError(
-            f"The model takes {model.input_mean.size} values and has {len(model.head)} classes, but "
-            f"'{data.name}' has {inputs.shape[1]} values and {data.num_classes} classes."
+            f"The model takes {model.input_mean.size} values and has {len(model.head)} classes, "
+            f"but '{data.name}' has {inputs.shape[1]} values and {data.num_classes} classes."
         )
-    return np.asarray(_map(function, model, inputs, data.test_labels, args))
+    return np.asarray(
+        _map(function, model, jnp.asarray(inputs), jnp.asarray(data.test_labels), args)
+    )
 
 
 @eqx.filter_jit

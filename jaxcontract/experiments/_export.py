@@ -13,7 +13,7 @@ from ._atomic import atomic_write
 
 
 def export_matrices(path: str | os.PathLike[str], model: DrivenODE) -> None:
-    """Write a `DrivenODE` to `.npz` or `.mat`, in the caller's units. The manual lists the names."""
+    """Write a `DrivenODE` to `.npz` or `.mat` in the caller's units; the manual has the names."""
     if not isinstance(model, DrivenODE):
         raise TypeError(f"export_matrices takes a DrivenODE, got {type(model).__name__}.")
     suffix = Path(path).suffix.lower()

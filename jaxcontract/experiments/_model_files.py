@@ -58,9 +58,7 @@ def _describe(value: Any, arrays: dict[str, np.ndarray]) -> Any:
     if isinstance(value, diffrax.AbstractSolver) and _is_stock_solver(value):
         return {"solver": name}
     hint = "its function is code" if isinstance(value, Activation) else "it is not of this library"
-    raise TypeError(
-        f"Cannot save a {name}: {hint}. Use eqx.tree_serialise_leaves or Orbax for this model."
-    )
+    raise TypeError(f"Cannot save a {name}: {hint}. Use Orbax or Equinox to save its arrays.")
 
 
 def _is_stock_solver(solver: diffrax.AbstractSolver) -> bool:
@@ -79,7 +77,8 @@ def _build(description: Any, arrays: Any) -> Any:
                 and array.dtype.kind == "f"
             ):
                 raise ValueError(
-                    "holds float64 weights, and rounding them could void the proof; set JAX_ENABLE_X64=1"
+                    "holds float64 weights, and rounding them could void the proof; "
+                    "set JAX_ENABLE_X64=1"
                 )
             return jnp.asarray(array)
         case {"tuple": items}:
@@ -165,7 +164,8 @@ def load(path: str | os.PathLike[str]) -> Any:
                 content = json.loads(arrays[_DESCRIPTION].tobytes())
                 if content["format"] > FORMAT_VERSION:
                     raise ValueError(
-                        f"has format {content['format']}, and this version reads up to {FORMAT_VERSION}; upgrade jaxcontract"
+                        f"has format {content['format']}, and this version reads up to "
+                        f"{FORMAT_VERSION}; upgrade jaxcontract"
                     )
                 return _build(content["model"], arrays)
             except (AttributeError, KeyError, TypeError, json.JSONDecodeError) as error:

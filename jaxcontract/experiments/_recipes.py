@@ -87,7 +87,7 @@ class Recipe:
         as_positive(self.learning_rate, "learning_rate")
 
     def sized_for(self, data: Dataset) -> "Recipe":
-        """This recipe, with more epochs if the data set is so small that they would be too short."""
+        """This recipe, with more epochs if the data set is too small for its own to suffice."""
         steps = max(1, len(data.train_labels) // self.batch_size)
         return dataclasses.replace(self, epochs=max(self.epochs, math.ceil(_MIN_STEPS / steps)))
 

@@ -98,13 +98,15 @@ def train(
 
     mesh = Mesh(np.array(devices), ("batch",))
     examples = data.train_inputs.reshape(count, -1), data.train_labels
-    state, examples = jax.device_put((state, examples), NamedSharding(mesh, PartitionSpec()))
+    state, (inputs, labels) = jax.device_put(
+        (state, examples), NamedSharding(mesh, PartitionSpec())
+    )
     last_write = -math.inf
     for epoch in range(len(losses), recipe.epochs):
         order = np.random.default_rng([seed, epoch]).permutation(count).astype(np.int32)
         batches = order[: steps * batch_size].reshape(steps, batch_size)
         split = jax.device_put(batches, NamedSharding(mesh, PartitionSpec(None, "batch")))
-        state, loss = _epoch(recipe, total_steps, state, *examples, split)
+        state, loss = _epoch(recipe, total_steps, state, inputs, labels, split)
         if not math.isfinite(loss):
             raise ValueError(f"Training diverged in epoch {epoch + 1}: the loss is {loss}.")
         losses.append(float(loss))
