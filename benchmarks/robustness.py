@@ -30,7 +30,7 @@ TABLE_ROWS = {
     "reference": replace(DEFAULT, **FREE, margin=None, learning_rate=1e-3),
     **{f"full {delta}": replace(DEFAULT, delta=delta) for delta in DELTAS},
     **{
-        f"diagonal {delta}": replace(DEFAULT, delta=delta, perturbation="diagonal", block_decay=3.0)
+        f"diagonal {delta}": replace(DEFAULT, delta=delta, perturbation="diagonal", block_decay=8.0)
         for delta in DELTAS
     },
 }

@@ -11,6 +11,7 @@ from ._batching import over_leading_axes
 from ._checks import as_matrices, as_number
 from ._constraint import Contraction, family_of
 from ._family import Family
+from ._no_derivative import first_order_only
 from ._solvers import corners
 from ._solvers.best_certificate import BestCertificate, best_certificate
 from ._spectral.basics import epsilon, largest_eigenvalue, matmul, tiny, unit_of
@@ -73,7 +74,7 @@ def best_r0(matrix: Array, family: Family) -> tuple[Array, BestCertificate]:
 
 @best_r0.defjvp
 def _best_r0_jvp(primals: tuple, tangents: tuple) -> tuple:
-    matrix, family = primals
+    matrix, family = first_order_only(primals)
     r0, best = best_r0(matrix, family)
     # The envelope theorem. The top eigenvalue is multiple at the best t, so it takes the dual,
     # which is most accurate from a barrier that is not pushed to the limit of the precision.

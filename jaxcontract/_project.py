@@ -12,24 +12,17 @@ from ._batching import over_leading_axes
 from ._checks import as_matrices, check_certificate, is_diagonal
 from ._constraint import Contraction, family_of
 from ._family import Family
+from ._no_derivative import first_order_only, without_derivative
 from ._solvers.interface import AbstractSolver, Solution
 from ._solvers.splitting import Splitting
 from ._spectral.basics import norm, select
 from ._spectral.clip import Store, unrounded
 from ._status import Status, has_failed, raise_on_failure
 
-
-@jax.custom_jvp
-def _without_derivative(matrix: Array) -> Array:
-    return matrix
-
-
-@_without_derivative.defjvp
-def _refuse_derivative(primals: tuple, tangents: tuple) -> tuple:
-    raise NotImplementedError(
-        "This solver differentiates only .distance. To differentiate .matrix, use the default "
-        "solver, Splitting()."
-    )
+_ONLY_DISTANCE = (
+    "This solver differentiates only .distance. To differentiate .matrix, use the default solver, "
+    "Splitting()."
+)
 
 
 class Projection(eqx.Module):
@@ -53,7 +46,11 @@ class Projection(eqx.Module):
     def matrix(self) -> Float[Array, "*batch n n"]:
         """The nearest admissible matrix."""
         # Refusing only on use leaves `distance` differentiable.
-        return self._matrix if self._has_derivative else _without_derivative(self._matrix)
+        return (
+            self._matrix
+            if self._has_derivative
+            else without_derivative(self._matrix, _ONLY_DISTANCE)
+        )
 
 
 def check_solver(solver: AbstractSolver, constraint: Contraction) -> None:
@@ -100,6 +97,7 @@ def _differentiable(
 def _differentiable_jvp(
     solver: AbstractSolver, diagonal: bool, primals: tuple, tangents: tuple
 ) -> tuple:
+    primals = first_order_only(primals)
     outputs = _differentiable(solver, diagonal, *primals)
     solution = outputs[2]
     matrix, family, _ = _harmless(*primals[:2])

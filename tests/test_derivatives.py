@@ -100,6 +100,12 @@ def test_no_convergence_is_an_error_not_a_wrong_gradient():
         reverse_mode(gaussian(N, N), "flow", "full", jc.Splitting(max_steps=1))
 
 
+def test_second_derivatives_are_refused():
+    distance = lambda a: jc.project(a, constraint(0.1, None)).distance
+    with pytest.raises(NotImplementedError, match="Only first derivatives"):
+        jax.eval_shape(jax.hessian(distance), gaussian(N, N))
+
+
 def test_no_array_grows_with_the_steps_or_as_n_to_the_fourth():
     def largest(jaxpr):
         sizes = [getattr(v.aval, "size", 0) for eqn in jaxpr.eqns for v in eqn.outvars]

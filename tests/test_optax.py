@@ -66,6 +66,12 @@ def test_a_schedule_for_delta():
         jax.block_until_ready(run(chained(delta=lambda step: -1.0 * step.astype(float)), node()))
 
 
+def test_a_sudden_fall_of_delta_leaves_a_matrix_that_is_not_flat():
+    history, _ = run(chained(delta=-1.5), node(), steps=1)
+    assert_admissible(history.matrix, EULER, -1.5)
+    assert np.abs(np.triu(history.matrix[0], 1)).max() > 0.2
+
+
 @pytest.mark.parametrize("plain", [False, True], ids=["node", "where"])
 def test_lookahead_is_no_misuse(plain):
     inner = chained(constraint=EULER, **SELECT) if plain else chained()

@@ -1,5 +1,7 @@
 """Make a nearly admissible matrix admissible by changing only its diagonal."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
@@ -27,34 +29,40 @@ def wide_centre(family: Family, matrix: Array, t: Array) -> tuple[Array, Array]:
     return jnp.where(is_half_space, jnp.minimum(family.r0, 0) - size, centre), wide
 
 
+class Repaired(NamedTuple):
+    matrix: Array
+    certificate: Array
+    proved: Bool[Array, ""]
+
+
 def repair_diagonal(
-    family: Family, matrix: Array, t: Array, inner: tuple[Array, Array], store: Store
-) -> tuple[Array, Array, Bool[Array, ""]]:
-    """Move `(diag B, t)` in a line towards `inner`, just until `t` proves `B`.
+    family: Family, matrix: Array, t: Array, store: Store, end: Array, end_t: Array
+) -> Repaired:
+    """Move `(diag B, t)` in a line towards `(end, end_t)`, just until `t` proves `B`.
 
-    The certified pairs are a convex set, so this succeeds whenever `inner` is certified.
+    The certified pairs are a convex set, so this succeeds whenever the far end is certified.
     """
-    start, (end, end_t) = diagonal(matrix), inner
+    start = diagonal(matrix)
 
-    def attempt(log_fraction: Array) -> tuple[Array, Array, Array]:
+    def attempt(log_fraction: Array) -> Repaired:
         fraction = jnp.exp(log_fraction)
         moved = store(set_diagonal(matrix, start + fraction * (end - start)))
         moved_t = t + fraction * (end_t - t)
-        return moved, moved_t, family.proves(moved, moved_t, spare_margins(matrix) / 2)
+        return Repaired(moved, moved_t, family.proves(moved, moved_t, spare_margins(matrix) / 2))
 
     def bisect(carry: tuple) -> tuple:
         best, failing, passing, count = carry
         # The first trial is the far end: if that fails, there is nothing to search for.
         middle = jnp.where(count == 0, passing, (failing + passing) / 2)
         trial = attempt(middle)
-        bracket = select(trial[2], (failing, middle), (middle, passing))
-        return select(trial[2], trial, best), *bracket, count + 1
+        bracket = select(trial.proved, (failing, middle), (middle, passing))
+        return select(trial.proved, trial, best), *bracket, count + 1
 
     def is_searching(carry: tuple) -> Array:
-        return ~proved & (carry[3] <= _BISECTIONS) & ((carry[3] == 0) | carry[0][2])
+        return ~proved & (carry[3] <= _BISECTIONS) & ((carry[3] == 0) | carry[0].proved)
 
     matrix = store(matrix)
     proved = family.proves(matrix, t)
     smallest = jnp.log(_SMALLEST_FRACTION * jnp.finfo(t.dtype).eps).astype(t.dtype)
-    carry = ((matrix, t, proved), smallest, jnp.zeros_like(smallest), jnp.int32(0))
+    carry = (Repaired(matrix, t, proved), smallest, jnp.zeros_like(smallest), jnp.int32(0))
     return jax.lax.while_loop(is_searching, bisect, carry)[0]

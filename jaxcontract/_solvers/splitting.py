@@ -1,5 +1,6 @@
 """`Splitting`: the nearest matrix that has a certificate."""
 
+import functools
 from collections.abc import Callable
 
 import equinox as eqx
@@ -14,7 +15,7 @@ from .._spectral.clip import Store, clip
 from .._status import Status
 from . import douglas_rachford
 from .best_certificate import best_certificate
-from .diagonal_repair import repair_diagonal, wide_centre
+from .diagonal_repair import Repaired, repair_diagonal, wide_centre
 from .douglas_rachford import Iterate
 from .implicit import implicit_tangents
 from .interface import AbstractSolver, Solution
@@ -73,9 +74,8 @@ class Splitting(AbstractSolver):
     def _converge(self, problem: Problem, t: Array, diagonal: bool, is_warm: bool) -> tuple:
         """Iterate from the ball of `t`. Also returns the `t` most likely to prove the target."""
 
-        def restart(carry: tuple) -> tuple:
-            best = best_certificate(problem.target, problem.family, problem.low, problem.high)
-            return carry[0], best.certificate
+        def best_t(_: Array) -> Array:
+            return best_certificate(problem.target, problem.family, problem.low, problem.high)[0]
 
         def phase(carry: tuple) -> tuple:
             state, t, is_fresh, index = carry
@@ -89,7 +89,7 @@ class Splitting(AbstractSolver):
             distance = norm(state.point.matrix - problem.target)
             is_slow = ~state.converged & (distance < _NEAR * norm(problem.target)) & (not is_warm)
             is_fresh = (index == 0) & (is_slow | (distance < 10 * self._tolerance(problem, state)))
-            _, t = rarely(is_fresh, restart, (None, t))
+            t = rarely(is_fresh, best_t, t)
             is_fresh &= ~state.converged & (state.num_steps < self.max_steps)
             is_done = state.converged | problem.family.proves(problem.target, t)
             return state, t, is_fresh, jnp.where(is_done, 2, index + 1)
@@ -100,28 +100,34 @@ class Splitting(AbstractSolver):
         return jax.lax.while_loop(lambda carry: carry[3] < 2, phase, carry)[:2]
 
     def _finish_diagonal(
-        self, problem: Problem, state: Iterate, settle: Callable, nearest: Array
-    ) -> tuple:
+        self,
+        problem: Problem,
+        state: Iterate,
+        repair: Callable[[Array, Array], Repaired],
+        unit: Array,
+    ) -> Repaired:
         """Repair towards a wide ball; if that fails or costs much, towards a nearer inner point."""
 
+        def distance(repaired: Repaired) -> Array:
+            return norm(repaired.matrix / unit - problem.target)
+
         def is_poor(carry: tuple) -> Array:
-            (_, _, proved, cost), _, index = carry
+            best, _, index = carry
+            cost = distance(best) - norm(state.point.matrix - problem.target)
             is_costly = state.converged & (cost > 2 * self._tolerance(problem, state))
-            return (index < len(_INTERIORS)) & (~proved | (is_costly & (index == 0)))
+            return (index < len(_INTERIORS)) & (~best.proved | (is_costly & (index == 0)))
 
         def retry(carry: tuple) -> tuple:
             best, inner, index = carry
-            tighter = problem._replace(interior=jnp.asarray(_INTERIORS, nearest.dtype)[index])
+            tighter = problem._replace(interior=jnp.asarray(_INTERIORS, unit.dtype)[index])
             inner = self._iterate(tighter, inner, True, self.max_steps)
-            trial = settle(jnp.diagonal(inner.point.matrix), inner.point.certificate)
-            return (
-                select(trial[2] & (~best[2] | (trial[3] < best[3])), trial, best),
-                inner,
-                index + 1,
-            )
+            trial = repair(jnp.diagonal(inner.point.matrix) * unit, inner.point.certificate * unit)
+            is_better = trial.proved & (~best.proved | (distance(trial) < distance(best)))
+            return select(is_better, trial, best), inner, index + 1
 
-        first = settle(*wide_centre(problem.family, state.point.matrix, state.point.certificate))
-        return jax.lax.while_loop(is_poor, retry, (first, state, jnp.int32(0)))[0][:3]
+        centre, t = wide_centre(problem.family, state.point.matrix, state.point.certificate)
+        start = repair(centre * unit, t * unit), state, jnp.int32(0)
+        return jax.lax.while_loop(is_poor, retry, start)[0]
 
     def solve(
         self,
@@ -148,14 +154,8 @@ class Splitting(AbstractSolver):
         nearest = jnp.where(is_inside, matrix, state.point.matrix * unit)
         if diagonal:
             nearest = set_diagonal(matrix, jnp.diagonal(nearest))
-
-            def settle(inner_diagonal: Array, inner_t: Array) -> tuple:
-                inner = inner_diagonal * unit, inner_t * unit
-                repaired = repair_diagonal(family, nearest, t, inner, store)
-                extra = (norm(repaired[0] - matrix) - norm(nearest - matrix)) / unit
-                return *repaired, extra
-
-            nearest, t, proved = self._finish_diagonal(problem, state, settle, nearest)
+            repair = functools.partial(repair_diagonal, family, nearest, t, store)
+            nearest, t, proved = self._finish_diagonal(problem, state, repair, unit)
         else:
             nearest, proved, _ = clip(family.ball(t), nearest, store)
 

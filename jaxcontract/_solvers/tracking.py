@@ -60,7 +60,9 @@ def _room(family: Family, t: Array, low: Array, high: Array) -> Array:
 def drifted(family: Family, matrix: Array, t: Array, drift: Drift) -> Float[Array, " n"]:
     low, high = family.certificate_range(matrix)
     move = jnp.clip(drift.gain * drift.velocity, -_LONGEST_DRIFT, _LONGEST_DRIFT)
-    return jnp.clip(jnp.nan_to_num(t - move * _room(family, t, low, high)), low, high)
+    # When δ falls past t, the ball at the very end of the range would flatten the matrix.
+    t = jnp.where(t > 0.999 * low, t - move * _room(family, t, low, high), 1.2 * low)
+    return jnp.clip(t, low, high)
 
 
 def _slopes(family: Family, matrix: Array, t: Array, normal: Array) -> tuple[Array, Array]:

@@ -108,7 +108,7 @@ def keep_contractive(
         family = family_at(site, matrix.dtype, jnp.int32(0))
         declared = jnp.full(batch, family_of(site.constraint, matrix.dtype).r0)
         if t is None:
-            t = project(matrix, site.constraint, perturbation=perturbation).certificate
+            t = project(matrix, site.constraint, perturbation=perturbation, throw=throw).certificate
             memory = memory._replace(certificate=t)
         return memory._replace(
             drift=Drift.start(t.astype(matrix.dtype)),
@@ -142,7 +142,7 @@ def keep_contractive(
             if not eqx.is_array(change):
                 continue
             if site.constraint is None:
-                step = _capped(leaves[site.index], change, memories[number])
+                step = _capped(leaves[site.position], change, memories[number])
             else:
                 family = family_at(site, weight.dtype, state.num_steps)
                 step = _contractive(family, solver, diagonal, weight, change, t, memories[number])

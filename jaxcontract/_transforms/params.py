@@ -79,7 +79,7 @@ def project_params(
     """
     sites, leaves, structure = Selection(constraint, where, layout).find(params)
     for site in sites:
-        matrix, node = site.read(leaves), leaves[site.index]
+        matrix, node = site.read(leaves), leaves[site.position]
         if site.constraint is None:
             site.write(
                 leaves, raise_on_failure(*_cap(matrix, node.max_norm, node.orthonormal)), None
@@ -115,7 +115,7 @@ def verify_params(
     for site in sites:
         matrix = as_host_matrices(site.read(leaves), site.name)
         if site.constraint is None:
-            verdicts[site.name] = _verify_cap(leaves[site.index], matrix)
+            verdicts[site.name] = _verify_cap(leaves[site.position], matrix)
         else:
             verdicts[site.name] = verify(matrix, site.constraint, site.certificate(leaves))
     return ParamsVerdict(verdicts)

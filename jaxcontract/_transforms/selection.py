@@ -30,30 +30,30 @@ class _Marker:
 class Site(NamedTuple):
     """One constrained weight. `constraint` is `None` for a `NormCapped` one."""
 
-    index: int  # type: ignore[assignment]
+    position: int
     name: str
     constraint: Contraction | None
     transposed: bool
 
     def read(self, leaves: list) -> Any:
         """The matrix as it acts on a column, or something that is not an array if it is frozen."""
-        leaf = leaves[self.index]
+        leaf = leaves[self.position]
         if is_node(leaf):
             return leaf.matrix
         return leaf.mT if self.transposed and eqx.is_array(leaf) else leaf
 
     def certificate(self, leaves: list) -> Array | None:
-        leaf = leaves[self.index]
+        leaf = leaves[self.position]
         return leaf.certificate if isinstance(leaf, Contractive) else None
 
     def write(self, leaves: list, matrix: Array, certificate: Array | None) -> None:
-        leaf = leaves[self.index]
+        leaf = leaves[self.position]
         if is_node(leaf):
             values = [matrix, certificate] if isinstance(leaf, Contractive) else [matrix]
             structure = jax.tree.structure(leaf, is_leaf=lambda child: child is not leaf)
-            leaves[self.index] = jax.tree.unflatten(structure, values)
+            leaves[self.position] = jax.tree.unflatten(structure, values)
         else:
-            leaves[self.index] = matrix.mT if self.transposed else matrix
+            leaves[self.position] = matrix.mT if self.transposed else matrix
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """What `keep_contractive` does to one matrix in one step."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +16,7 @@ from .._solvers.splitting import Splitting
 from .._solvers.tracking import Drift, drifted, track_diagonal, track_full
 from .._spectral.ball import NormBall, contains
 from .._spectral.basics import norm, rarely, select
-from .._spectral.clip import Store, clip_by_products, orthonormalise
+from .._spectral.clip import clip_by_products, orthonormalise
 from .._status import Status, has_failed
 
 # Averaging or restoring proved weights rounds them. That is no misuse, so the recheck is lenient.
@@ -101,9 +102,9 @@ def capped_step(node: NormCapped, weight: Array, update: Array, memory: Memory) 
     return proposal.conclude(clipped.matrix, None, memory, memory, clipped.slow, status)
 
 
-def _recheck(family: Family, weight: Array, t: Array, has_node: bool) -> tuple[Array, Array]:
+def _recheck(family: Family, weight: Array, t: Array, is_own: bool) -> tuple[Array, Array]:
     """Whether weights that were changed since their proof are inadmissible, and a `t` for them."""
-    if has_node:
+    if is_own:  # t travelled with the weights, so it is the one to ask
         return ~family.proves(weight, t, _LENIENCE), t
 
     def search_again(_: tuple) -> tuple[Array, Array]:
@@ -114,17 +115,43 @@ def _recheck(family: Family, weight: Array, t: Array, has_node: bool) -> tuple[A
     return rarely(~family.proves(weight, t, _LENIENCE), search_again, (jnp.bool_(False), t))
 
 
+class _Moved(NamedTuple):
+    matrix: Array
+    certificate: Array
+    status: Status
+    slow: Bool[Array, ""]
+    memory: Any
+
+
 def _exact(
     solver: AbstractSolver,
-    diagonal: bool,
     family: Family,
-    matrix: Array,
+    diagonal: bool,
+    proposal: _Proposal,
     t: Array,
-    store: Store,
-    warm: Any,
-) -> tuple[Array, Array, Status, Any]:
-    solution = solve_one(solver, diagonal, matrix, family, t, store, warm)
-    return solution.matrix, solution.certificate, solution.status, solver.warm_start(solution)
+    memory: Any,
+) -> _Moved:
+    solution = solve_one(solver, diagonal, proposal.matrix, family, t, proposal.store, memory.warm)
+    memory = memory._replace(warm=solver.warm_start(solution))
+    return _Moved(solution.matrix, solution.certificate, solution.status, jnp.bool_(False), memory)
+
+
+def _tracked(
+    family: Family, diagonal: bool, proposal: _Proposal, old_t: Array, memory: Any
+) -> _Moved:
+    # A weight that is not being updated, as when its optimiser is set_to_zero, stays put.
+    is_still = jnp.all(proposal.update == 0) & (family.r0 == memory.r0)
+    t = jnp.where(is_still, old_t, drifted(family, proposal.matrix, old_t, memory.drift))
+    before = family._replace(r0=memory.r0).ball(old_t).normalise(proposal.weight)
+    step = norm(family.ball(t).normalise(proposal.matrix) - before)
+    track = track_diagonal if diagonal else track_full
+    found = track(family, proposal.matrix, t, step, proposal.store)
+    memory = memory._replace(drift=memory.drift.follow(found.slope))
+    moved = _Moved(found.matrix, found.certificate, _status(found.proved), found.slow, memory)
+    if diagonal:  # it has no slow path of its own
+        exact = lambda _: _exact(Splitting(), family, True, proposal, t, memory)
+        moved = rarely(~found.proved, exact, moved)._replace(slow=~found.proved)
+    return moved
 
 
 def contractive_step(
@@ -137,40 +164,22 @@ def contractive_step(
     memory: Any,
 ) -> Step:
     has_node = certificate is not None
-    stored_t = certificate.astype(weight.dtype) if certificate is not None else memory.certificate
+    stored_t = memory.certificate if certificate is None else certificate.astype(weight.dtype)
     proposal = _Proposal.of(weight, update)
     loosest = family._replace(r0=memory.loosest_r0)
-    is_misused, old_t = rarely(
+    is_misused, t = rarely(
         proposal.was_changed(memory),
         lambda _: _recheck(loosest, weight, stored_t, has_node and solver is None),
         (jnp.bool_(False), stored_t),
     )
-    drift, warm, slow = memory.drift, memory.warm, jnp.bool_(False)
-    if solver is not None:
-        matrix, t, status, warm = _exact(
-            solver, diagonal, family, proposal.matrix, old_t, proposal.store, warm
-        )
-    else:
-        # A weight that is not being updated, as when its optimiser is set_to_zero, stays put.
-        is_still = jnp.all(proposal.update == 0) & (family.r0 == memory.r0)
-        t = jnp.where(is_still, old_t, drifted(family, proposal.matrix, old_t, drift))
-        before = family._replace(r0=memory.r0).ball(old_t).normalise(weight)
-        moved = norm(family.ball(t).normalise(proposal.matrix) - before)
-        track = track_diagonal if diagonal else track_full
-        matrix, new_t, slope, proved, slow = track(
-            family, proposal.matrix, t, moved, proposal.store
-        )
-        drift, status = drift.follow(slope), _status(proved)
-        if diagonal:
-            slow = ~proved
-            exact = lambda _: _exact(
-                Splitting(), True, family, proposal.matrix, t, proposal.store, None
-            )[:3]
-            matrix, new_t, status = rarely(slow, exact, (matrix, new_t, status))
-        t = new_t
-    status = Status.where(family.is_empty(), Status.empty_set, status)
+    move = _tracked if solver is None else functools.partial(_exact, solver)
+    moved = move(family, diagonal, proposal, t, memory)
+    status = Status.where(family.is_empty(), Status.empty_set, moved.status)
     status = Status.where(is_misused, Status.changed_after_proof, status)
-    t = jnp.where(proposal.is_finite & ~has_failed(status), t, stored_t)
-    loosest_r0 = jnp.maximum(memory.loosest_r0, family.r0)
-    new = Memory(memory.fingerprint, None if has_node else t, drift, family.r0, loosest_r0, warm)
-    return proposal.conclude(matrix, t, memory, new, slow, status)
+    t = jnp.where(proposal.is_finite & ~has_failed(status), moved.certificate, stored_t)
+    new = moved.memory._replace(
+        certificate=None if has_node else t,
+        r0=family.r0,
+        loosest_r0=jnp.maximum(memory.loosest_r0, family.r0),
+    )
+    return proposal.conclude(moved.matrix, t, memory, new, moved.slow, status)

@@ -37,7 +37,7 @@ def tangent_gradients() -> optax.GradientTransformation:
         sites, leaves, structure = Selection().find(params)
         gradients = structure.flatten_up_to(updates)
         for site in sites:
-            node, gradient = leaves[site.index], site.read(gradients)
+            node, gradient = leaves[site.position], site.read(gradients)
             if isinstance(node, NormCapped) and node.orthonormal and eqx.is_array(gradient):
                 project = over_leading_axes(_tangent, gradient.ndim - 2)
                 site.write(gradients, project(node.matrix / node.max_norm, gradient), None)
