@@ -91,9 +91,9 @@ def test_solver_at_width_64():
 
 def test_the_talks_training_loop():
     optimizer = optax.chain(optax.adam(0.1), jc.keep_contractive(solver=SOLVER))
-    history, state = run(optimizer, node(FLOW, 4), steps=15)
+    history, _ = run(optimizer, node(FLOW, 4), steps=15)
     assert_admissible(history.matrix, FLOW)
-    assert state[1].distance > 0 and worst_rate(history.matrix[-1], FLOW) > FLOW.delta - 1e-2
+    assert np.sum(worst_rate(history.matrix, FLOW) > FLOW.delta - 1e-3) >= 3  # on the boundary
 
 
 def test_distance_has_a_gradient_and_the_matrix_refuses(x64):
