@@ -32,30 +32,37 @@ def cvxpy_problem(n: int):
 
 def cold(data: str | None) -> None:
     header(
-        "cold project", "time", "first call", "SCS at eps 1e-4", "× faster", "distance over SCS's"
+        "cold project",
+        "first call",
+        "SCS at eps 1e-4",
+        "under jit",
+        "× faster",
+        "without jit",
+        "× faster",
+        "distance over SCS's",
     )
+    eager = functools.partial(jc.project, constraint=FLOW)
+    jitted = jax.jit(eager)
     for n, count in [(16, 9), (64, 5), (256, 2)]:
         problem, parameter, _ = cvxpy_problem(n)
-        first, results = seconds(lambda n=n: jc.project(gaussian(n, n), FLOW)), []
+        first, results = seconds(functools.partial(eager, gaussian(n, n))), []
         for seed in range(1, count + 1):
             matrix = gaussian(n, n, seed=seed)
             parameter.value = np.asarray(matrix, float)
             problem.solve("SCS", eps=1e-4, warm_start=False, ignore_dpp=True)
-            solve = functools.partial(jc.project, matrix, FLOW)
-            time, result = np.median([seconds(solve) for _ in range(5)]), solve()
+            calls = {
+                "jit": functools.partial(jitted, matrix),
+                "eager": functools.partial(eager, matrix),
+            }
+            times, result = map(np.median, interleaved(calls, 9).values()), jitted(matrix)
             assert jc.verify(result.matrix, FLOW, result.certificate)
-            results.append(
-                (time, problem.solver_stats.solve_time, result.distance / problem.value**0.5 - 1)
-            )
-        ours, theirs, gaps = np.array(results).T
-        row(
-            f"n = {n}",
-            duration(np.median(ours)),
-            duration(first),
-            duration(np.median(theirs)),
-            f"{np.median(theirs / ours):.0f}",
-            f"{gaps.max():.3%}",
-        )
+            gap = result.distance / problem.value**0.5 - 1
+            results.append((problem.solver_stats.solve_time, gap, *times))
+        theirs, gaps, *ours = np.array(results).T
+        cells = [
+            cell for t in ours for cell in (duration(np.median(t)), f"{np.median(theirs / t):.0f}")
+        ]
+        row(f"n = {n}", duration(first), duration(np.median(theirs)), *cells, f"{gaps.max():.3%}")
 
 
 def batched(data: str | None) -> None:

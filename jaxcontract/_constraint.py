@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import ArrayLike
 
 from ._checks import as_number
 from ._family import Family
@@ -95,11 +94,11 @@ class Contraction:
         return self
 
 
-def family_of(constraint: Contraction, dtype: DTypeLike, delta: ArrayLike | None = None) -> Family:
-    """The constraint as arrays of `dtype`, optionally with another δ."""
+def family_of(constraint: Contraction, dtype: DTypeLike) -> Family:
+    """The constraint as arrays of `dtype`, to pass to a jitted function."""
     if not isinstance(constraint, Contraction):
         raise TypeError(f"constraint must be a jaxcontract.Contraction, got {constraint!r}.")
-    rate: Any = constraint.delta if delta is None else delta
+    rate: Any = constraint.delta
     h, leak = constraint.euler_step or 0.0, constraint.leak
     xp: Any = np if isinstance(rate, float) else jnp
     rate = np.float64(rate) if xp is np else jnp.asarray(rate).astype(dtype)
@@ -110,4 +109,4 @@ def family_of(constraint: Contraction, dtype: DTypeLike, delta: ArrayLike | None
         terms = xp.abs(growth) + leak
         error = 2 * float(jnp.finfo(rate.dtype).eps) * terms * (2 + h * terms)
         r0 = r0 - (error if xp is np else jax.lax.stop_gradient(error))
-    return Family.make(constraint.min_slope, h, leak, r0, dtype)
+    return Family.make(constraint.min_slope, h, leak, r0, dtype, xp)

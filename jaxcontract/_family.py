@@ -5,7 +5,7 @@ With `c = (1+m)/2`, `r = (1-m)/2` and `T = diag(t)`, the ball of `t` is
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -33,11 +33,11 @@ class Family(NamedTuple):
 
     @classmethod
     def make(
-        cls, m: float | Array, h: float, leak: float, r0: ArrayLike, dtype: DTypeLike
+        cls, m: float | Array, h: float, leak: float, r0: ArrayLike, dtype: DTypeLike, xp: Any = jnp
     ) -> "Family":
+        """With `xp=numpy` it costs no dispatch, but is fit only as an argument of `jit`."""
         near_edge = (1 - m**0.5) ** 2 / 2
-        values = (m, (1 - m) / 2, near_edge, h, 1 - h * leak, leak, r0)
-        return cls(*jnp.asarray(values, dtype))
+        return cls(*xp.asarray((m, (1 - m) / 2, near_edge, h, 1 - h * leak, leak, r0), dtype))
 
     @property
     def c(self) -> _Scalar:

@@ -89,7 +89,11 @@ def solve_one(
 def _differentiable(
     solver: AbstractSolver, diagonal: bool, matrix: Array, family: Family, guess: Array | None
 ) -> tuple[Array, Array, Solution]:
-    solution = solve_one(solver, diagonal, matrix, family, guess)
+    solve: Any = lambda *problem: solve_one(solver, diagonal, *problem)
+    if jax.default_backend() == "cpu":
+        # LAPACK takes a batch one matrix at a time anyway, so lockstep only adds waiting.
+        solve = jax.custom_batching.sequential_vmap(solve)
+    solution = solve(matrix, family, guess)
     return solution.matrix, norm(solution.matrix - matrix), solution
 
 

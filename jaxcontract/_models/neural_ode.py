@@ -29,7 +29,7 @@ def _initial_weight(
 ) -> Contractive:
     """A random rotation about the centre of a large ball."""
     rotation = jax.random.orthogonal(key, width)
-    family = family_of(constraint, rotation.dtype)
+    family = jax.tree.map(jnp.asarray, family_of(constraint, rotation.dtype))
     least = jnp.where(family.r0 < 0, -family.r0 / (family.alpha**2 * family.m), 0)
     t = jnp.maximum(_START_CERTIFICATE / step, 2 * least)
     if constraint.euler_step is not None:
