@@ -94,7 +94,10 @@ def gradients(data: str | None) -> None:
     )
     for n in (16, 32, 64):
         problem, parameter, variable = cvxpy_problem(n)
-        layer = CvxpyLayer(problem, [parameter], [variable], solver_args={"eps": 1e-4})
+        # SCS through diffcp. The default interior-point solver is far slower on this problem.
+        layer = CvxpyLayer(
+            problem, [parameter], [variable], solver="DIFFCP", solver_args={"eps": 1e-4}
+        )
         theirs = jax.value_and_grad(
             lambda a, layer=layer, n=n: jnp.sum(layer(a)[0] * gaussian(n, n, seed=9))
         )

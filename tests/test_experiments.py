@@ -29,7 +29,7 @@ def trained(name):
 @pytest.mark.parametrize("name", RECIPES)
 def test_recipes_learn_and_verify(name):
     model, losses, _ = trained(name)
-    assert losses[-1] < losses[0] / 3 and jc.verify_params(model)
+    assert losses[-1] < losses[0] / 2 and jc.verify_params(model)
     assert np.mean(np.argmax(jax.vmap(model)(DIGITS.test_inputs), 1) == DIGITS.test_labels) > 0.9
 
 

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from cases import EULER, FLOW, approx, constraint, gaussian, node, run
+from cases import EULER, FLOW, approx, constraint, gaussian, node, pushes, scan
 from oracles import assert_admissible, corner_constraints, hard_matrices, nearest, worst_rate
 
 import jaxcontract as jc
@@ -91,9 +91,12 @@ def test_solver_at_width_64():
 
 def test_the_talks_training_loop():
     optimizer = optax.chain(optax.adam(0.1), jc.keep_contractive(solver=SOLVER))
-    history, _ = run(optimizer, node(FLOW, 4), steps=15)
+    weight = node(FLOW, 4)
+    outward = jax.tree.map(lambda g: g / 10, pushes(weight, 15))
+    outward = jc.Contractive(outward.matrix - jnp.eye(4)[None], outward.certificate, FLOW)
+    (_, state), history = scan(optimizer, weight, optimizer.init(weight), outward)
     assert_admissible(history.matrix, FLOW)
-    assert np.sum(worst_rate(history.matrix, FLOW) > FLOW.delta - 1e-3) >= 3  # on the boundary
+    assert state[1].distance > 0 and worst_rate(history.matrix, FLOW).min() > FLOW.delta - 1e-2
 
 
 def test_distance_has_a_gradient_and_the_matrix_refuses(x64):

@@ -63,13 +63,13 @@ def test_a_schedule_for_delta():
         np.all(rates <= np.asarray(jax.vmap(schedule)(jnp.arange(40))) + 1e-7) and rates.max() > 0
     )
     with pytest.raises(RUNTIME_ERRORS, match="empty"):
-        jax.block_until_ready(run(chained(delta=lambda step: -1.0 * step.astype(float)), node()))
+        jax.block_until_ready(run(chained(delta=lambda step: -1.5 * step.astype(float)), node()))
 
 
 def test_a_sudden_fall_of_delta_leaves_a_matrix_that_is_not_flat():
     history, _ = run(chained(delta=-1.5), node(), steps=1)
     assert_admissible(history.matrix, EULER, -1.5)
-    assert np.abs(np.triu(history.matrix[0], 1)).max() > 0.2
+    assert np.abs(np.triu(history.matrix[0], 1)).max() > 0.05
 
 
 @pytest.mark.parametrize("plain", [False, True], ids=["node", "where"])

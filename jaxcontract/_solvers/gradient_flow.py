@@ -191,7 +191,7 @@ class GradientFlow(AbstractSolver):
             shifted, passes = _shifted(outside, family, store)
             is_better = passes & ~(norm(nearest - matrix) < norm(shifted - matrix))
             nearest = jnp.where(is_better, shifted, nearest)
-            status = Status.where(is_better, Status.successful, status)
+            status = Status.where(passes, Status.successful, status)
         is_cut_short = ~level.converged & (status == Status.successful)
         stats = {
             "epsilon": level.epsilon * unit,

@@ -139,11 +139,15 @@ class Splitting(AbstractSolver):
         warm: None = None,
     ) -> Solution:
         problem, unit = _normalised(matrix, family)
+        cold = lambda _: scalar_certificate(problem, diagonal)
         if guess is None:
-            t = scalar_certificate(problem, diagonal)
-        else:  # a certificate of another matrix or constraint may be anything
-            usable = jnp.clip(jnp.nan_to_num(guess / unit, nan=1.0), problem.low, problem.high)
-            t = jnp.where(family.proves(matrix, guess), guess / unit, usable)
+            t = cold(None)
+        else:
+            in_range = jnp.clip(guess / unit, problem.low, problem.high)
+            t = jnp.where(family.proves(matrix, guess), guess / unit, in_range)
+            # A certificate of another matrix or constraint is a worse start than none.
+            is_near = jnp.max(jnp.abs(problem.family.ball(t).normalise(problem.target))) < 1.5
+            t = rarely(~is_near, cold, t)
         is_hopeless = diagonal & _is_out_of_reach(matrix, family)
         # With a zero target there is nothing to iterate on, and the repair below still fails.
         problem = problem._replace(target=jnp.where(is_hopeless, 0, problem.target))

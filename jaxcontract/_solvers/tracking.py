@@ -61,7 +61,8 @@ def drifted(family: Family, matrix: Array, t: Array, drift: Drift) -> Float[Arra
     low, high = family.certificate_range(matrix)
     move = jnp.clip(drift.gain * drift.velocity, -_LONGEST_DRIFT, _LONGEST_DRIFT)
     # When δ falls past t, the ball at the very end of the range would flatten the matrix.
-    t = jnp.where(t > 0.999 * low, t - move * _room(family, t, low, high), 1.2 * low)
+    restart = jnp.minimum(1.2 * low, (low + high) / 2)
+    t = jnp.where(t > 0.999 * low, t - move * _room(family, t, low, high), restart)
     return jnp.clip(t, low, high)
 
 
