@@ -102,9 +102,7 @@ class Classifier(AbstractModel):
                 "For a batch, use jax.vmap."
             )
         centred = x.ravel() - jax.lax.stop_gradient(self.input_mean)
-        # Under vmap the barrier keeps a transpose out of the gradient's product, where it is slow.
-        encoded = jax.lax.optimization_barrier(matrix_of(self.encoder) @ centred)
-        state = encoded / self.input_scale + self.encoder_bias
+        state = centred @ matrix_of(self.encoder).T / self.input_scale + self.encoder_bias
         for block in self.blocks:
             state = block(state)
         return state
