@@ -46,7 +46,8 @@ def read_records(path: str) -> tuple[dict[str, np.ndarray], float]:
     try:
         names = ("uEst", "yEst", "uVal", "yVal")
         signals = {
-            name: np.array([[float(row[name])] for row in rows], np.float32) for name in names
+            name: np.asarray_chkfinite([[float(row[name])] for row in rows], np.float32)
+            for name in names
         }
         return signals, float(rows[0]["Ts"])
     except (IndexError, KeyError, TypeError, ValueError) as error:
