@@ -121,7 +121,7 @@ def gradients(data: str | None) -> None:
 
 
 def large(data: str | None) -> None:
-    header("large inputs", "first call", "next call", "peak memory")
+    header("large inputs", "first call", "next call", "the program's buffers", "peak memory")
     for kind, n in [("project", 512), ("project", 1024), ("project", 2048), ("gradient", 256)]:
         print(in_fresh_process(__file__, kind, n), end="", flush=True)
 
@@ -133,10 +133,11 @@ if __name__ == "__main__":
     times = [
         seconds(lambda: outputs.append(jax.block_until_ready(function(matrix)))) for _ in range(2)
     ]
-    memory = peak_memory()
+    memory, buffers = peak_memory(), function.lower(matrix).compile().memory_analysis()
+    own = buffers.temp_size_in_bytes + buffers.argument_size_in_bytes + buffers.output_size_in_bytes
     assert (
         np.isfinite(outputs[0]).all()
         if kind == "gradient"
         else jc.verify(outputs[0].matrix, FLOW, outputs[0].certificate)
     )
-    row(f"{kind}, n = {n}", *map(duration, times), f"{memory:.2f} GB")
+    row(f"{kind}, n = {n}", *map(duration, times), f"{own / 1e9:.2f} GB", f"{memory:.2f} GB")
