@@ -127,38 +127,47 @@ def first_calls(data: str | None) -> None:
         row(variant, duration(time), f"{time / times['plain']:.1f}")
 
 
+def _by_eigh(x: jax.Array, push: jax.Array) -> jax.Array:
+    x, product = x + 3e-4 * push, functools.partial(jnp.matmul, precision="highest")
+    values, vectors = jnp.linalg.eigh(product(x.T, x))
+    return product(x, product(vectors * jax.lax.rsqrt(jnp.maximum(values, 1)), vectors.T))
+
+
+def _tracked(carry: tuple, push: jax.Array) -> tuple:
+    update = jc.Contractive(1e-3 * push, carry[0].certificate, EULER)
+    updates, state = jc.keep_contractive().update(update, carry[1], carry[0])
+    return optax.apply_updates(carry[0], updates), state
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _repeat(step, start, pushes: jax.Array):
+    return jax.lax.scan(lambda carry, push: (step(carry, push), None), start, pushes)[0]
+
+
 def per_step_projection(data: str | None) -> None:
     header("per-step projection with its check", "time", "one clip by eigh", "× faster")
-    for n in (64, 256, 1024) if jax.default_backend() == "cpu" else (64, 256, 1024, 2048):
-        weight, transform = jc.NeuralODE(n, key=jax.random.key(0)).weight, jc.keep_contractive()
-        push = jax.random.normal(jax.random.key(1), (n, n))
-        weight = jc.project_params(
-            jc.Contractive(weight.matrix + push / n**0.5, weight.certificate, EULER)
+    for n in (64, 256, 1024) if jax.default_backend() == "cpu" else (64, 100, 256, 512, 1024, 2048):
+        rng, length = (
+            np.random.default_rng(0),
+            max(2 if jax.default_backend() == "cpu" else 8, 4096 // n),
         )
-        update, length = jc.Contractive(1e-3 * push, weight.certificate, EULER), max(2, 4096 // n)
-
-        def tracked(_, carry, transform=transform, update=update):
-            updates, state = transform.update(update, carry[1], carry[0])
-            return optax.apply_updates(carry[0], updates), state
-
-        def by_eigh(_, x, push=push):
-            x = x + 3e-4 * push
-            values, vectors = jnp.linalg.eigh(jnp.matmul(x.T, x, precision="highest"))
-            shrink = jnp.matmul(
-                vectors * jax.lax.rsqrt(jnp.maximum(values, 1)), vectors.T, precision="highest"
-            )
-            return jnp.matmul(x, shrink, precision="highest")
-
-        starts = {tracked: (weight, transform.init(weight)), by_eigh: push / n**0.5}
-        calls = {
-            body.__name__: functools.partial(
-                jax.jit(functools.partial(jax.lax.fori_loop, 0, length, body)), start
-            )
-            for body, start in starts.items()
+        outward = rng.normal(size=(n, n)).astype(np.float32)
+        pushes = jnp.asarray(outward + rng.normal(size=(length, n, n)), jnp.float32) / 2**0.5
+        start = jc.NeuralODE(n, key=jax.random.key(0)).weight
+        weight = jc.project_params(
+            jc.Contractive(start.matrix + outward / n**0.5, start.certificate, EULER)
+        )
+        starts = {
+            _tracked: (weight, jc.keep_contractive().init(weight)),
+            _by_eigh: outward / n**0.5,
         }
-        times, (last, state) = interleaved(calls, 3), calls["tracked"]()
+        calls = {
+            step.__name__: functools.partial(_repeat, step, jax.device_put(start), pushes)
+            for step, start in starts.items()
+        }
+        times, (last, state) = interleaved(calls, 5), calls["_tracked"]()
         assert jc.verify_params(last) and state.distance > 0 and state.slow_steps == 0
-        ratio = np.median(times["by_eigh"] / times["tracked"])
+        ratio = np.median(times["_by_eigh"] / times["_tracked"])
         row(
             f"n = {n}",
             *(duration(np.median(time) / length) for time in times.values()),

@@ -50,6 +50,11 @@ def gaussian(*shape, seed=0):
     return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
 
 
+def with_spectrum(values):
+    basis = np.linalg.qr(gaussian(len(values), len(values)).astype(float))[0]
+    return (basis * values) @ basis.T
+
+
 def node(c=EULER, n=6, seed=0, batch=()):
     """A weight on the boundary of the set."""
     result = jc.project(3 * gaussian(*batch, n, n, seed=seed), c)

@@ -2,15 +2,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import gaussian
+from cases import with_spectrum
 
 from jaxcontract._spectral.cholesky import is_positive_definite
 from jaxcontract._spectral.positive_part import positive_part
-
-
-def with_spectrum(values):
-    basis = np.linalg.qr(gaussian(len(values), len(values)).astype(float))[0]
-    return (basis * values) @ basis.T
 
 
 @pytest.mark.parametrize("top", [1e-4, 3e-3, 0.05, 0.5, 2.0])

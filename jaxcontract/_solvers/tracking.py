@@ -80,10 +80,12 @@ def _slopes(family: Family, matrix: Array, t: Array, normal: Array) -> tuple[Arr
     return by_diagonal, by_t
 
 
-def track_full(family: Family, matrix: Array, t: Array, moved: Array, store: Store) -> Tracked:
+def track_full(
+    family: Family, matrix: Array, t: Array, moved: Array, store: Store, at_once: bool
+) -> Tracked:
     """Clip into the ball of `t`. In its coordinates the matrix is within `moved` of it."""
     ball = family.ball(t)
-    clipped = clip_by_products(ball, matrix, moved, store)
+    clipped = clip_by_products(ball, matrix, moved, store, at_once)
     # For the displacement as the Frobenius norm measures it, in units of the ball's mean radius.
     unit = jnp.mean(ball.left * ball.right)
     normal = ball.unscale((matrix - clipped.matrix) * unit) * unit

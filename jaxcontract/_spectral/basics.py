@@ -33,9 +33,11 @@ def gram(x: Float[Array, "rows cols"]) -> Float[Array, "k k"]:
     return transpose_matmul(x, x)
 
 
-def times(x: Float[Array, "rows cols"], factor: Float[Array, "k k"]) -> Float[Array, "rows cols"]:
+def times(
+    x: Float[Array, "rows cols"], factor: Float[Array, "k k"], multiply: Callable = matmul
+) -> Float[Array, "rows cols"]:
     """Multiply `x` by a function of `gram(x)`, on the side where it fits."""
-    return matmul(factor, x) if is_wide(x) else matmul(x, factor)
+    return multiply(factor, x) if is_wide(x) else multiply(x, factor)
 
 
 def sym(x: Float[Array, "n n"]) -> Float[Array, "n n"]:

@@ -22,12 +22,14 @@ from .basics import (
     tiny,
 )
 from .positive_part import positive_part
+from .squaring import product, side_of
 
 # How a matrix will be rounded on its way into storage. Proofs are about the stored matrix.
 Store = Callable[[Array], Array]
 
 _FAR = 2.0  # past this entry of X, XᵀX starts to lose the small singular values
 _ATTEMPTS = 12
+_LARGEST_BY_SQUARING = 256  # beyond this a GPU checks faster by Cholesky than by `side_of`
 
 
 def spare_margins(matrix: Array) -> float:
@@ -51,9 +53,11 @@ def overshoot(excess_values: Array) -> Array:
     return positive / (1 + jnp.sqrt(1 + positive))
 
 
-def shrink(ball: Ball, matrix: Array, fraction: Float[Array, "k k"]) -> Array:
+def shrink(
+    ball: Ball, matrix: Array, fraction: Float[Array, "k k"], multiply: Callable = matmul
+) -> Array:
     """The matrix whose `X` is `X (I - fraction)`."""
-    return matrix - ball.unscale(times(ball.normalise(matrix), fraction))
+    return matrix - ball.unscale(times(ball.normalise(matrix), fraction, multiply))
 
 
 def fraction_of(values: Array, vectors: Array) -> Float[Array, "k k"]:
@@ -109,27 +113,62 @@ def excess_part(excess: Excess, moved: Float[Array, ""]) -> Float[Array, "k k"]:
     return positive_part(q, top, jnp.minimum(size, 1))
 
 
-def clip_by_products(ball: Ball, matrix: Array, moved: Float[Array, ""], store: Store) -> Clipped:
+def _is_small(part: Float[Array, "k k"]) -> Bool[Array, ""]:
+    # ‖P‖² / trace P is close to λ_max(P) whether few or many directions are clipped.
+    trace = jnp.sum(jnp.where(on_diagonal(part), part, 0))
+    return jnp.sum(part * part) < jnp.maximum(0.5 * trace, 0.25)
+
+
+def _checked_once(ball: Ball, matrix: Array) -> Clipped:
+    # Otherwise the compiler may compute the matrix twice, and round the checked copy differently.
+    matrix = jax.lax.optimization_barrier(matrix)
+    excess = ball.excess(matrix)
+    by_squaring = len(excess.margin) <= _LARGEST_BY_SQUARING
+    proved = side_of(excess.padded(1.0)).holds if by_squaring else excess.is_negative()
+    return Clipped(matrix, proved, jnp.bool_(False))
+
+
+def _clip_at_once(ball: Ball, matrix: Array, moved: Float[Array, ""], store: Store) -> Clipped:
+    """Like the loop, it moves only a matrix that is known to fail the check."""
+    excess = ball.excess(matrix)
+    part = excess_part(excess, moved)
+    clipped = store(shrink(ball, matrix, part / 2, product))
+    if len(part) <= _LARGEST_BY_SQUARING:  # the GPU has room to check both side by side
+        clipped = jax.lax.optimization_barrier(clipped)
+        both = jnp.stack([excess.padded(1.0), ball.excess(clipped).padded(1.0)])
+        holds, fails = jax.vmap(side_of)(both)
+        matrix = jnp.where(holds[0], matrix, clipped)
+        return Clipped(matrix, holds[0] | (fails[0] & holds[1] & _is_small(part)), jnp.bool_(False))
+    # trace(PQP) > 0 costs far less than a second factorisation.
+    fails = jnp.sum(product(part, excess.matrix) * part) > 0
+    result = _checked_once(ball, jnp.where(fails, clipped, matrix))
+    return result._replace(proved=result.proved & _is_small(part))
+
+
+def clip_by_products(
+    ball: Ball, matrix: Array, moved: Float[Array, ""], store: Store, at_once: bool
+) -> Clipped:
     """Clip a matrix whose `X` is within `moved` of the unit ball, by products alone.
 
     With `P + P²/2 ⪰ XᵀX - I` and `P ⪯ I`, the matrix `X (I - P/2)` is inside. If the check says
     otherwise, or the step is too large for that formula, an eigendecomposition takes over.
+    With `at_once` nothing takes over, and the program has no branch.
     """
+    if at_once:
+        return _clip_at_once(ball, matrix, moved, store)
 
     def advance(current: Array, excess: Excess, attempt: Array) -> tuple[Array, Array]:
         part = excess_part(excess, moved)
-        # ‖P‖² / trace P is close to λ_max(P) whether few or many directions are clipped.
-        is_small = jnp.sum(part * part) < jnp.maximum(
-            0.5 * jnp.sum(jnp.where(on_diagonal(part), part, 0)), 0.25
-        )
-        is_slow = (attempt > 0) | ~is_small
+        is_slow = (attempt > 0) | ~_is_small(part)
         slow = lambda _: _clip_fraction(excess, attempt)
         return store(shrink(ball, current, rarely(is_slow, slow, part / 2))), is_slow
 
     return _until_proved(ball, matrix, advance)
 
 
-def orthonormalise(ball: NormBall, matrix: Array, is_still: Array, store: Store) -> Clipped:
+def orthonormalise(
+    ball: NormBall, matrix: Array, is_still: Array, store: Store, at_once: bool
+) -> Clipped:
     """Move every singular value to just under the radius, by Newton-Schulz on the Gram matrix."""
     excess = ball.excess(matrix)
     q = excess.padded(3.0)
@@ -145,4 +184,4 @@ def orthonormalise(ball: NormBall, matrix: Array, is_still: Array, store: Store)
         return store(_clip_by_svd(ball, source, orthonormal=True) * (1 - gap)), jnp.bool_(True)
 
     start = jnp.where(is_still, matrix, jnp.where(is_far, jnp.nan, stepped))
-    return _until_proved(ball, start, advance)
+    return _checked_once(ball, start) if at_once else _until_proved(ball, start, advance)

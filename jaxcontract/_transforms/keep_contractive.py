@@ -1,7 +1,6 @@
 """`keep_contractive`: the optax transform."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,13 +14,12 @@ from .._batching import over_leading_axes
 from .._checks import is_diagonal
 from .._constraint import Contraction, family_of
 from .._family import Family
-from .._nodes import NormCapped
 from .._project import check_solver, project
 from .._solvers.interface import AbstractSolver
 from .._solvers.tracking import Drift
-from .._status import raise_on_failure
+from .jobs import Job, run_jobs
 from .selection import Selection, Site, Where
-from .step import Memory, Step, capped_step, contractive_step, fingerprint
+from .step import Memory, capped_step, contractive_step, fingerprint
 
 
 class KeepContractiveState(NamedTuple):
@@ -38,20 +36,6 @@ class KeepContractiveState(NamedTuple):
     slow_steps: Int[Array, ""]
     distance: Float[Array, ""]
     memories: Any
-
-
-@jax.jit
-def _capped(node: NormCapped, update: Array, memory: Memory) -> Step:
-    step = functools.partial(capped_step, node)
-    return over_leading_axes(step, update.ndim - 2)(node.matrix, update, memory)
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _contractive(
-    family: Family, solver: AbstractSolver | None, diagonal: bool, *weight: Any
-) -> Step:
-    step = functools.partial(contractive_step, family, solver, diagonal)
-    return over_leading_axes(step, weight[0].ndim - 2)(*weight)
 
 
 def keep_contractive(
@@ -117,6 +101,17 @@ def keep_contractive(
             warm=None if solver is None else solver.cold_start(matrix),
         )
 
+    def job_at(site: Site, leaves: list, change: Array, memory: Memory, num_steps: Array) -> Job:
+        weight = site.read(leaves)
+        if site.constraint is None:
+            node = leaves[site.position]
+            cap = node.orthonormal, node.max_norm
+            return Job(capped_step, cap, (), (weight, change, memory), can_go_at_once=True)
+        family = family_at(site, weight.dtype, num_steps)
+        stacked = weight, change, site.certificate(leaves), memory
+        is_tracked_clip = solver is None and not diagonal
+        return Job(contractive_step, (solver, diagonal), (family,), stacked, is_tracked_clip)
+
     def init(params: PyTree) -> KeepContractiveState:
         memories: Any = 0  # optax.tree_map_params probes init with a tree that has no leaves
         if jax.tree.leaves(params):
@@ -136,18 +131,15 @@ def keep_contractive(
         if len(sites) != len(state.memories):
             raise ValueError("params has other constrained weights than those that init was given.")
         changes, memories = structure.flatten_up_to(updates), list(state.memories)
+        jobs = {
+            number: job_at(site, leaves, site.read(changes), memories[number], state.num_steps)
+            for number, site in enumerate(sites)
+            if eqx.is_array(site.read(changes))
+        }
         distance, slow = jnp.float32(0), jnp.bool_(False)
-        for number, site in enumerate(sites):
-            weight, change, t = site.read(leaves), site.read(changes), site.certificate(leaves)
-            if not eqx.is_array(change):
-                continue
-            if site.constraint is None:
-                step = _capped(leaves[site.position], change, memories[number])
-            else:
-                family = family_at(site, weight.dtype, state.num_steps)
-                step = _contractive(family, solver, diagonal, weight, change, t, memories[number])
-            update = raise_on_failure(step.update, step.status) if throw else step.update
-            site.write(changes, update, None if t is None else step.certificate - t)
+        for number, step in run_jobs(jobs, throw).items():
+            t: Any = sites[number].certificate(leaves)
+            sites[number].write(changes, step.update, None if t is None else step.certificate - t)
             memories[number] = step.memory
             distance += jnp.sum(step.distance**2).astype(jnp.float32)
             slow |= jnp.any(step.slow)

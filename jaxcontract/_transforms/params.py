@@ -47,7 +47,7 @@ def _cap(matrix: Array, max_norm: float, orthonormal: bool) -> tuple[Array, Stat
     def cap_one(matrix: Array) -> tuple[Array, Status]:
         ball, finite = NormBall(max_norm), finite_or_zero(matrix)
         if orthonormal:
-            clipped = orthonormalise(ball, finite, jnp.bool_(False), unrounded)
+            clipped = orthonormalise(ball, finite, jnp.bool_(False), unrounded, at_once=False)
         else:
             clipped = clip(ball, finite)
         status = Status.where(clipped.proved, Status.successful, Status.precision_exhausted)

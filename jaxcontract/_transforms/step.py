@@ -1,6 +1,8 @@
-"""What `keep_contractive` does to one matrix in one step."""
+"""What `keep_contractive` does to one matrix in one step.
 
-import functools
+With `at_once` a step has no branch. If it fails, that only means that it needs one.
+"""
+
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +11,6 @@ from jaxtyping import Array, Bool, Float, UInt32
 
 from .._bounds import search
 from .._family import Family
-from .._nodes import NormCapped
 from .._project import solve_one
 from .._solvers.interface import AbstractSolver
 from .._solvers.splitting import Splitting
@@ -61,7 +62,8 @@ class _Proposal(NamedTuple):
 
     @classmethod
     def of(cls, weight: Array, update: Array) -> "_Proposal":
-        update = update.astype(weight.dtype)
+        # Fusing the update's last product into the sum below would skip a rounding.
+        update = jax.lax.optimization_barrier(update.astype(weight.dtype))
         return cls(weight, update, weight + update, jnp.isfinite(norm(weight + update)))
 
     def update_to(self, matrix: Array) -> Array:
@@ -89,15 +91,19 @@ def _status(proved: Array) -> Status:
     return Status.where(proved, Status.successful, Status.precision_exhausted)
 
 
-def capped_step(node: NormCapped, weight: Array, update: Array, memory: Memory) -> Step:
-    proposal, ball = _Proposal.of(weight, update), NormBall(node.max_norm)
-    recheck = lambda _: ~contains(ball, weight, _LENIENCE)
-    is_misused = rarely(proposal.was_changed(memory), recheck, jnp.bool_(False))
+def capped_step(
+    orthonormal: bool, max_norm: float, weight: Array, update: Array, memory: Memory, at_once: bool
+) -> Step:
+    proposal, ball = _Proposal.of(weight, update), NormBall(max_norm)
+    is_misused = proposal.was_changed(memory)
+    if not at_once:
+        recheck = lambda _: ~contains(ball, weight, _LENIENCE)
+        is_misused = rarely(is_misused, recheck, jnp.bool_(False))
     moved = norm(ball.normalise(proposal.update))
-    if node.orthonormal:
-        clipped = orthonormalise(ball, proposal.matrix, moved == 0, proposal.store)
+    if orthonormal:
+        clipped = orthonormalise(ball, proposal.matrix, moved == 0, proposal.store, at_once)
     else:
-        clipped = clip_by_products(ball, proposal.matrix, moved, proposal.store)
+        clipped = clip_by_products(ball, proposal.matrix, moved, proposal.store, at_once)
     status = Status.where(is_misused, Status.changed_after_proof, _status(clipped.proved))
     return proposal.conclude(clipped.matrix, None, memory, memory, clipped.slow, status)
 
@@ -137,15 +143,15 @@ def _exact(
 
 
 def _tracked(
-    family: Family, diagonal: bool, proposal: _Proposal, old_t: Array, memory: Any
+    family: Family, diagonal: bool, proposal: _Proposal, old_t: Array, memory: Any, at_once: bool
 ) -> _Moved:
     # A weight that is not being updated, as when its optimiser is set_to_zero, stays put.
     is_still = jnp.all(proposal.update == 0) & (family.r0 == memory.r0)
     t = jnp.where(is_still, old_t, drifted(family, proposal.matrix, old_t, memory.drift))
     before = family._replace(r0=memory.r0).ball(old_t).normalise(proposal.weight)
     step = norm(family.ball(t).normalise(proposal.matrix) - before)
-    track = track_diagonal if diagonal else track_full
-    found = track(family, proposal.matrix, t, step, proposal.store)
+    problem = family, proposal.matrix, t, step, proposal.store
+    found = track_diagonal(*problem) if diagonal else track_full(*problem, at_once)
     memory = memory._replace(drift=memory.drift.follow(found.slope))
     moved = _Moved(found.matrix, found.certificate, _status(found.proved), found.slow, memory)
     if diagonal:  # it has no slow path of its own
@@ -155,25 +161,27 @@ def _tracked(
 
 
 def contractive_step(
-    family: Family,
     solver: AbstractSolver | None,
     diagonal: bool,
+    family: Family,
     weight: Array,
     update: Array,
     certificate: Array | None,
     memory: Any,
+    at_once: bool,
 ) -> Step:
     has_node = certificate is not None
     stored_t = memory.certificate if certificate is None else certificate.astype(weight.dtype)
     proposal = _Proposal.of(weight, update)
-    loosest = family._replace(r0=memory.loosest_r0)
-    is_misused, t = rarely(
-        proposal.was_changed(memory),
-        lambda _: _recheck(loosest, weight, stored_t, has_node and solver is None),
-        (jnp.bool_(False), stored_t),
-    )
-    move = _tracked if solver is None else functools.partial(_exact, solver)
-    moved = move(family, diagonal, proposal, t, memory)
+    is_misused, t = proposal.was_changed(memory), stored_t
+    if not at_once:
+        loosest = family._replace(r0=memory.loosest_r0)
+        recheck = lambda _: _recheck(loosest, weight, stored_t, has_node and solver is None)
+        is_misused, t = rarely(is_misused, recheck, (jnp.bool_(False), stored_t))
+    if solver is None:
+        moved = _tracked(family, diagonal, proposal, t, memory, at_once)
+    else:
+        moved = _exact(solver, family, diagonal, proposal, t, memory)
     status = Status.where(family.is_empty(), Status.empty_set, moved.status)
     status = Status.where(is_misused, Status.changed_after_proof, status)
     t = jnp.where(proposal.is_finite & ~has_failed(status), moved.certificate, stored_t)

@@ -1,0 +1,66 @@
+"""Run one step of every constrained weight, in the way that suits the device.
+
+A GPU stops at each branch to ask its host which way to go, and that costs as much as a whole clip.
+So there all weights first take a step that has no branch, and one question covers them all.
+"""
+
+import functools
+from collections.abc import Callable
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+
+from .._batching import over_leading_axes
+from .._spectral import gpu
+from .._spectral.basics import rarely
+from .._status import has_failed, raise_on_failure
+from .step import Step
+
+
+class Job(eqx.Module):
+    """`step(*options, *shared, *stacked, at_once)`, where `stacked` starts with the weight."""
+
+    step: Callable[..., Step] = eqx.field(static=True)
+    options: tuple = eqx.field(static=True)
+    shared: tuple
+    stacked: tuple
+    can_go_at_once: bool = eqx.field(static=True)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _run(job: Job, at_once: bool) -> Step:
+    step = functools.partial(job.step, *job.options, *job.shared, at_once=at_once)
+    return over_leading_axes(step, job.stacked[0].ndim - 2)(*job.stacked)
+
+
+def _with_branches(job: Job, throw: bool) -> Step:
+    step = _run(job, False)
+    return step._replace(update=raise_on_failure(step.update, step.status)) if throw else step
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _at_once(jobs: list[Job], throw: bool) -> list[Step]:
+    steps = [_run(job, True) for job in jobs]
+    failures = [jnp.any(has_failed(step.status)) for step in steps]
+
+    def redo(job: Job, failed: jax.Array, step: Step) -> Step:
+        return rarely(failed, lambda _: _with_branches(job, throw), step)
+
+    if len(jobs) == 1:
+        return [redo(jobs[0], failures[0], steps[0])]
+    redo_each = lambda steps: list(map(redo, jobs, failures, steps))
+    return rarely(functools.reduce(jnp.logical_or, failures), redo_each, steps)
+
+
+def run_jobs(jobs: dict[int, Job], throw: bool) -> dict[int, Step]:
+    steps = {}
+    # Without jit the host waits for each status anyway, and raises a plainer error.
+    if gpu.is_present() and any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(jobs)):
+        chosen = {number: job for number, job in jobs.items() if job.can_go_at_once}
+        if chosen:
+            steps = dict(zip(chosen, _at_once(list(chosen.values()), throw), strict=True))
+    return {
+        number: steps[number] if number in steps else _with_branches(job, throw)
+        for number, job in jobs.items()
+    }
