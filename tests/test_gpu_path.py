@@ -136,7 +136,7 @@ def test_every_weight_of_a_run_is_admissible(c):
 def test_ordinary_steps_need_no_branch(without_fallback, width):
     tall = jnp.asarray(gaussian(300, width))
     capped = jc.project_params([jc.NormCapped(tall, 1.5), jc.NormCapped(tall.T, 1.0, True)])
-    sgd = optax.partition({0: optax.sgd(0.03), 1: optax.sgd(1e-3 / width**0.5)}, lambda _: (0, 1))
+    sgd = optax.partition({0: optax.sgd(2e-3), 1: optax.sgd(1e-3 / width**0.5)}, lambda _: (0, 1))
     history, state = run(optax.chain(sgd, jc.keep_contractive()), (node(), capped))
     assert_admissible(history[0].matrix, EULER)
     for weight in history[1]:

@@ -37,7 +37,8 @@ def times(
     x: Float[Array, "rows cols"], factor: Float[Array, "k k"], multiply: Callable = matmul
 ) -> Float[Array, "rows cols"]:
     """Multiply `x` by a function of `gram(x)`, on the side where it fits."""
-    return multiply(factor, x) if is_wide(x) else multiply(x, factor)
+    # The factor is symmetric, and a CPU shares a transposed product among its cores.
+    return multiply(factor.T, x) if is_wide(x) else multiply(x, factor)
 
 
 def sym(x: Float[Array, "n n"]) -> Float[Array, "n n"]:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from .ball import Ball, Excess, NormBall
@@ -29,6 +30,7 @@ Store = Callable[[Array], Array]
 
 _FAR = 2.0  # past this entry of X, XᵀX starts to lose the small singular values
 _ATTEMPTS = 12
+_POWER_STEPS = 6
 _LARGEST_BY_SQUARING = 256  # beyond this a GPU checks faster by Cholesky than by `side_of`
 
 
@@ -128,6 +130,17 @@ def _checked_once(ball: Ball, matrix: Array) -> Clipped:
     return Clipped(matrix, proved, jnp.bool_(False))
 
 
+def _has_witness(excess: Excess, part: Float[Array, "k k"]) -> Bool[Array, ""]:
+    """Whether power iteration finds a direction that sticks out. It is far cheaper than a check."""
+    direction, size = (
+        jnp.asarray(np.random.default_rng(0).normal(size=len(part)), part.dtype),
+        norm(part),
+    )
+    for _ in range(_POWER_STEPS):
+        direction = matmul(part, direction) / size
+    return jnp.sum(direction * matmul(excess.matrix, direction)) > 0
+
+
 def _clip_at_once(ball: Ball, matrix: Array, moved: Float[Array, ""], store: Store) -> Clipped:
     """Like the loop, it moves only a matrix that is known to fail the check."""
     excess = ball.excess(matrix)
@@ -139,9 +152,7 @@ def _clip_at_once(ball: Ball, matrix: Array, moved: Float[Array, ""], store: Sto
         holds, fails = jax.vmap(side_of)(both)
         matrix = jnp.where(holds[0], matrix, clipped)
         return Clipped(matrix, holds[0] | (fails[0] & holds[1] & _is_small(part)), jnp.bool_(False))
-    # trace(PQP) > 0 costs far less than a second factorisation.
-    fails = jnp.sum(product(part, excess.matrix) * part) > 0
-    result = _checked_once(ball, jnp.where(fails, clipped, matrix))
+    result = _checked_once(ball, jnp.where(_has_witness(excess, part), clipped, matrix))
     return result._replace(proved=result.proved & _is_small(part))
 
 

@@ -28,10 +28,10 @@ def product(a: Array, b: Array, algorithm: DotAlgorithmPreset = ROUGH) -> Array:
 def squarings(
     y: Float[Array, "n n"], pairs: Float[Array, "steps 2"], algorithm: DotAlgorithmPreset = ROUGH
 ) -> Float[Array, "n n"]:
-    """Apply `Y ← aYYᵀ + bI` for each pair `(a, b)`."""
+    """Apply `Y ← aY² + bI` for each pair `(a, b)`."""
 
     def by_products(y: Array, pairs: Array) -> Array:
-        square = lambda y, pair: (add_diagonal(pair[0] * product(y, y.T, algorithm), pair[1]), None)
+        square = lambda y, pair: (add_diagonal(pair[0] * product(y, y, algorithm), pair[1]), None)
         # A loop compiles faster, but on a GPU it returns to the host at every turn.
         return jax.lax.scan(square, y, pairs, unroll=gpu.is_present())[0]
 

@@ -36,7 +36,11 @@ def _run(job: Job, at_once: bool) -> Step:
 
 def _with_branches(job: Job, throw: bool) -> Step:
     step = _run(job, False)
-    return step._replace(update=raise_on_failure(step.update, step.status)) if throw else step
+    if not throw:
+        return step
+    # The check must feed the update, but passing the update through it would copy it.
+    one = raise_on_failure(jnp.ones((), step.update.dtype), step.status)
+    return step._replace(update=step.update * one)
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -62,8 +62,10 @@ class _Proposal(NamedTuple):
 
     @classmethod
     def of(cls, weight: Array, update: Array) -> "_Proposal":
-        # Fusing the update's last product into the sum below would skip a rounding.
+        # Fused into the sum below, the update's last product would skip a rounding that the stored
+        # weight gets. A GPU's compiler stops at the barrier, and a CPU's at the choice.
         update = jax.lax.optimization_barrier(update.astype(weight.dtype))
+        update = jnp.where(jnp.isfinite(update), update, jnp.nan)
         return cls(weight, update, weight + update, jnp.isfinite(norm(weight + update)))
 
     def update_to(self, matrix: Array) -> Array:
@@ -79,8 +81,8 @@ class _Proposal(NamedTuple):
         status = Status.where(self.is_finite, status, Status.successful)
         is_good = self.is_finite & ~has_failed(status)
         update = jnp.where(is_good, self.update_to(matrix), jnp.nan)
-        new = new._replace(fingerprint=fingerprint(self.weight + update))
-        distance = jnp.where(is_good, norm(update - self.update), 0)
+        new = new._replace(fingerprint=fingerprint(matrix))
+        distance = jnp.where(is_good, norm(matrix - self.matrix), 0)
         return Step(update, t, select(is_good, new, old), distance, slow & is_good, status)
 
     def was_changed(self, memory: Memory) -> Bool[Array, ""]:
