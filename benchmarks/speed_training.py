@@ -12,6 +12,7 @@ from timing import duration, header, in_fresh_process, interleaved, row, seconds
 import jaxcontract as jc
 
 BATCH, STEPS = 128, 100
+ON_CPU = jax.default_backend() == "cpu"
 ACTIVATION = jc.SmoothLeakyReLU(0.1)
 EULER = jc.Contraction(min_slope=0.1, euler_step=0.1)
 FLOW = jc.Contraction(min_slope=0.1, euler_step=None)
@@ -94,27 +95,25 @@ class Run:
         return self.carry
 
 
+def step_rows(stretch, width: int, scanned: bool) -> None:
+    rounds = 4 if width > 64 and ON_CPU else 15 if scanned else 7
+    runs = {variant: Run(variant, width, stretch, scanned) for variant in VARIANTS}
+    times = interleaved(runs, rounds)
+    for variant, run in runs.items():
+        assert variant == "plain" or run.verify(run.carry[0])
+        active = np.mean(np.asarray(run.distances) > 0)
+        slow = optax.tree.get(run.carry[1], "slow_steps", 0) / (STEPS * (rounds + 1))
+        ratio = np.median(times[variant] / times["plain"])
+        time = duration(np.median(times[variant]) / STEPS)
+        loop = "scan" if scanned else "Python"
+        row(variant, width, loop, time, f"{ratio:.2f}", f"{active:.0%}", f"{slow:.1%}")
+
+
 def steps(data: str | None) -> None:
     header("step", "n", "loop", "time", "× plain", "steps that moved a weight", "slow path")
     stretch = batches(data)
-    for width, scanned, rounds in [(64, True, 15), (64, False, 7), (256, True, 4)]:
-        runs = {variant: Run(variant, width, stretch, scanned) for variant in VARIANTS}
-        times = interleaved(runs, rounds)
-        for variant, run in runs.items():
-            assert variant == "plain" or run.verify(run.carry[0])
-            active = np.mean(np.asarray(run.distances) > 0)
-            slow = optax.tree.get(run.carry[1], "slow_steps", 0) / (STEPS * (rounds + 1))
-            ratio = np.median(times[variant] / times["plain"])
-            time = duration(np.median(times[variant]) / STEPS)
-            row(
-                variant,
-                width,
-                "scan" if scanned else "Python",
-                time,
-                f"{ratio:.2f}",
-                f"{active:.0%}",
-                f"{slow:.1%}",
-            )
+    for width, scanned in [(64, True), (64, False), (256, True)]:
+        step_rows(stretch, width, scanned)
 
 
 def first_calls(data: str | None) -> None:
@@ -144,35 +143,30 @@ def _repeat(step, start, pushes: jax.Array):
     return jax.lax.scan(lambda carry, push: (step(carry, push), None), start, pushes)[0]
 
 
+def projection_row(n: int) -> None:
+    rng, length = np.random.default_rng(0), max(2 if ON_CPU else 8, 4096 // n)
+    outward = rng.normal(size=(n, n)).astype(np.float32)
+    pushes = jnp.asarray(outward + rng.normal(size=(length, n, n)), jnp.float32) / 2**0.5
+    start = jc.NeuralODE(n, key=jax.random.key(0)).weight
+    weight = jc.project_params(
+        jc.Contractive(start.matrix + outward / n**0.5, start.certificate, EULER)
+    )
+    starts = {_tracked: (weight, jc.keep_contractive().init(weight)), _by_eigh: outward / n**0.5}
+    calls = {
+        step.__name__: functools.partial(_repeat, step, jax.device_put(start), pushes)
+        for step, start in starts.items()
+    }
+    times, (last, state) = interleaved(calls, 5), calls["_tracked"]()
+    assert jc.verify_params(last) and state.distance > 0 and state.slow_steps == 0
+    ratio = np.median(times["_by_eigh"] / times["_tracked"])
+    cells = (duration(np.median(time) / length) for time in times.values())
+    row(f"n = {n}", *cells, f"{ratio:.1f}")
+
+
 def per_step_projection(data: str | None) -> None:
     header("per-step projection with its check", "time", "one clip by eigh", "× faster")
-    for n in (64, 256, 1024) if jax.default_backend() == "cpu" else (64, 100, 256, 512, 1024, 2048):
-        rng, length = (
-            np.random.default_rng(0),
-            max(2 if jax.default_backend() == "cpu" else 8, 4096 // n),
-        )
-        outward = rng.normal(size=(n, n)).astype(np.float32)
-        pushes = jnp.asarray(outward + rng.normal(size=(length, n, n)), jnp.float32) / 2**0.5
-        start = jc.NeuralODE(n, key=jax.random.key(0)).weight
-        weight = jc.project_params(
-            jc.Contractive(start.matrix + outward / n**0.5, start.certificate, EULER)
-        )
-        starts = {
-            _tracked: (weight, jc.keep_contractive().init(weight)),
-            _by_eigh: outward / n**0.5,
-        }
-        calls = {
-            step.__name__: functools.partial(_repeat, step, jax.device_put(start), pushes)
-            for step, start in starts.items()
-        }
-        times, (last, state) = interleaved(calls, 5), calls["_tracked"]()
-        assert jc.verify_params(last) and state.distance > 0 and state.slow_steps == 0
-        ratio = np.median(times["_by_eigh"] / times["_tracked"])
-        row(
-            f"n = {n}",
-            *(duration(np.median(time) / length) for time in times.values()),
-            f"{ratio:.1f}",
-        )
+    for n in (64, 256, 1024) if ON_CPU else (64, 100, 256, 512, 1024, 2048):
+        projection_row(n)
 
 
 if __name__ == "__main__":

@@ -60,7 +60,7 @@ def check_square(shape: tuple[int, ...], name: str) -> None:
 def as_matrices(value: ArrayLike, name: str = "matrix") -> Array:
     """Square matrices of float32 or float64, with any leading axes. Integers are converted."""
     check_square(np.shape(value), name)
-    matrix = jnp.asarray(value)
+    matrix = value if isinstance(value, jax.Array) else jnp.asarray(value)
     if not jnp.issubdtype(matrix.dtype, jnp.inexact):
         matrix = matrix.astype(float)
     check_precision(matrix, name)

@@ -23,6 +23,7 @@ from cases import (
 from oracles import assert_admissible, hard_matrices, worst_rate
 
 import jaxcontract as jc
+from jaxcontract._transforms.step import _Proposal
 
 RATES = (1e-4, 1e-3, 1e-2, 1e-1, 1.0)
 
@@ -162,6 +163,13 @@ def test_a_step_that_stays_inside_is_untouched():
     updates, state = update(inward, state, params)
     assert all(np.array_equal(updates[key].matrix, inward[key].matrix) for key in params)
     assert not updates["A"].certificate.any() and state.distance == 0
+
+
+def test_the_sum_that_is_checked_is_the_sum_that_is_stored():
+    # A compiler that fused the product into the sum would round once where storage rounds twice.
+    weight, grad = gaussian(2, 64, 64)
+    checked = jax.jit(lambda w, g: _Proposal.of(w, -0.37 * g).matrix)(weight, grad)
+    assert np.array_equal(checked, weight + np.float32(-0.37) * grad)
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])

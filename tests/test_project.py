@@ -64,6 +64,13 @@ def test_any_result_is_admissible_and_proved(seed, m, h, delta, leak, log_scale)
     assert jc.verify(result.matrix, c, result.certificate)
 
 
+def test_a_certificate_with_an_entry_near_zero_costs_no_distance():
+    for n in (6, 16):
+        for scale in (3, 10, 30):
+            matrix, c = np.float32(scale * hard_matrices(n)["jordan"]), CONSTRAINTS[-1]
+            assert jc.project(matrix, c).distance == approx(nearest(matrix, c)[1], rel=1e-3)
+
+
 @every_constraint
 def test_distance_matches_cvxpy(c):
     for kind in ("gaussian", "skew", "rank one", "uneven rows"):

@@ -6,19 +6,20 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from .._spectral.basics import epsilon, norm, scale, select, tiny
+from .._spectral.basics import epsilon, norm, rarely, scale, tiny
 from .._spectral.psd import project_psd
 from .anderson import Anderson
 from .lift import Lift, Point, Problem
 
 _RELAXATION = 1.6
-_FIRST_ROUND = 10  # iterations between rescalings, until a quarter of the count so far is more
+_FIRST_ROUND = 9  # iterations between rescalings, until a quarter of the count so far is more
 
 
 class Iterate(NamedTuple):
-    """`block` is the primal, which is its positive part, minus the dual over the penalty."""
+    """`block` is `primal`, which is its positive part, minus the dual over the penalty."""
 
     block: Float[Array, "2n 2n"]
+    primal: Float[Array, "2n 2n"]
     lift: Lift
     point: Point
     converged: Bool[Array, ""]
@@ -43,19 +44,25 @@ def _balanced(problem: Problem, lift: Lift, primal: Array, dual: Array, num_step
     return jnp.maximum(norm(dual) / (norm(primal) + tiny(dual)), floor * _unit(problem, lift) ** 2)
 
 
-def begin(problem: Problem, point: Point, multiplier: Float[Array, "n n"]) -> Iterate:
+def begin(
+    problem: Problem, point: Point, multiplier: Float[Array, "n n"], diagonal: bool
+) -> Iterate:
     first, second = map(jax.lax.rsqrt, problem.natural_sizes(point))
     lift = Lift(first, second, jnp.ones((), first.dtype))
     primal, dual = problem.block(lift, point), problem.dual(lift, point, multiplier)
     lift = lift._replace(penalty=_balanced(problem, lift, primal, dual, jnp.int32(0)))
-    return Iterate(primal - dual / lift.penalty, lift, point, jnp.bool_(False), jnp.int32(0))
+    block = primal - dual / lift.penalty
+    # A whole clip and its multiplier are complementary already. Its diagonal alone is not.
+    primal = project_psd(block) if diagonal else primal
+    return Iterate(block, primal, lift, point, jnp.bool_(False), jnp.int32(0))
 
 
 def blank(problem: Problem, t: Array) -> Iterate:
     """A valid iterate that has not moved the target, for a loop to start from."""
     ones = jnp.ones_like(t)
     lift, point = Lift(ones, ones, ones[0]), Point(problem.target, t, problem.least_slack(t))
-    return Iterate(jnp.eye(2 * len(t), dtype=t.dtype), lift, point, jnp.bool_(False), jnp.int32(0))
+    block = jnp.eye(2 * len(t), dtype=t.dtype)
+    return Iterate(block, block, lift, point, jnp.bool_(False), jnp.int32(0))
 
 
 def tolerance(problem: Problem, point: Point, rtol: float, atol: float) -> Array:
@@ -65,16 +72,26 @@ def tolerance(problem: Problem, point: Point, rtol: float, atol: float) -> Array
 
 
 def residual(
-    problem: Problem, state: Iterate, primal: Array, diagonal: bool
+    problem: Problem, state: Iterate, diagonal: bool
 ) -> tuple[Float[Array, "2n 2n"], Point]:
-    """What is zero at a fixed point, given the positive part of `state.block`."""
-    goal = 2 * primal - state.block
+    """What is zero at a fixed point."""
+    goal = 2 * state.primal - state.block
     point = problem.prox(state.lift, goal, state.point.certificate, diagonal)
-    return problem.block(state.lift, point) - primal, point
+    return problem.block(state.lift, point) - state.primal, point
 
 
-def _rescale(problem: Problem, state: Iterate, primal: Array) -> Iterate:
-    old = state.lift
+def certificate_to_clip_with(problem: Problem, state: Iterate) -> Float[Array, " n"]:
+    """The iterate's `t`, but nowhere smaller than its own error.
+
+    A ball is so thin along a smaller entry that a clip would take that error for a large excess.
+    """
+    error = norm(problem.block(state.lift, state.point) - state.primal) / state.lift.second**2
+    t = state.point.certificate
+    return jnp.maximum(t, jnp.minimum(error, jnp.max(t)))
+
+
+def _rescale(problem: Problem, state: Iterate) -> Iterate:
+    old, primal = state.lift, state.primal
     first, second = (
         jnp.clip(jax.lax.rsqrt(size), before / 10**0.5, before * 10**0.5)
         for size, before in zip(problem.natural_sizes(state.point), old[:2], strict=True)
@@ -86,7 +103,8 @@ def _rescale(problem: Problem, state: Iterate, primal: Array) -> Iterate:
     penalty = jnp.clip(
         _balanced(problem, lift, primal, dual, state.num_steps), old.penalty / 30, old.penalty * 30
     )
-    return state._replace(block=primal - dual / penalty, lift=lift._replace(penalty=penalty))
+    lift = lift._replace(penalty=penalty)
+    return state._replace(block=primal - dual / penalty, primal=primal, lift=lift)
 
 
 def iterate(
@@ -104,22 +122,28 @@ def iterate(
         gain = jnp.maximum(jnp.sqrt(jnp.mean(units**2)), jnp.sqrt(state.lift.penalty))
 
         def step(carry: tuple) -> tuple:
-            state, _, block, history = carry
-            state, primal = state._replace(block=block), project_psd(block)
-            gap, point = residual(problem, state, primal, diagonal)
+            state, history, gap, can_move = carry
+
+            def move(before: tuple[Iterate, Anderson]) -> tuple[Iterate, Anderson]:
+                block, history = before[1].step(before[0].block, _RELAXATION * gap)
+                primal, num_steps = project_psd(block), before[0].num_steps + 1
+                return before[0]._replace(block=block, primal=primal, num_steps=num_steps), history
+
+            # A round opens by measuring its gap, which needs no eigendecomposition.
+            state, history = rarely(can_move, move, (state, history))
+            gap, point = residual(problem, state, diagonal)
             distance = norm(point.matrix - problem.target)
             allowed = tolerance(problem, point, rtol, atol)
             # The distance that `t` could still gain: its gradient is on the diagonal.
             drift = 0.3 * state.lift.penalty * norm(jnp.diagonal(gap)) / (distance + allowed)
-            converged = jnp.maximum(gain * norm(gap), drift) <= allowed
-            state = Iterate(block, state.lift, point, converged, state.num_steps + 1)
-            return state, primal, *history.step(block, _RELAXATION * gap)
+            converged = can_move & (jnp.maximum(gain * norm(gap), drift) <= allowed)
+            return state._replace(point=point, converged=converged), history, gap, jnp.bool_(True)
 
-        state, primal, _, _ = jax.lax.while_loop(
+        state = jax.lax.while_loop(
             lambda carry: is_running(carry[0]) & (carry[0].num_steps < end),
             step,
-            (state, state.block, state.block, Anderson.start(state.block)),
-        )
-        return select(is_running(state), _rescale(problem, state, primal), state)
+            (state, Anderson.start(state.block), state.block, jnp.bool_(False)),
+        )[0]
+        return rarely(is_running(state), lambda state: _rescale(problem, state), state)
 
     return jax.lax.while_loop(is_running, one_round, state._replace(converged=jnp.bool_(False)))

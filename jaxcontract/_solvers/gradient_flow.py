@@ -110,7 +110,8 @@ class GradientFlow(AbstractSolver):
         as_count(self.max_steps, "max_steps")
         as_count(self.max_flow_steps, "max_flow_steps")
 
-    def check_constraint(self, constraint: Contraction) -> None:
+    @staticmethod
+    def check_constraint(constraint: Contraction) -> None:
         if constraint.euler_step is not None:
             raise ValueError(
                 "GradientFlow is for the exact flow, so it needs euler_step=None (in a NeuralODE, "

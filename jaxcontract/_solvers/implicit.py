@@ -83,8 +83,8 @@ def implicit_tangents(
         return problem._replace(target=target, family=problem.family._replace(r0=r0))
 
     def fixed_point(block: Array, primal: Array, data: tuple) -> tuple[Array, Array]:
-        at = state._replace(block=sym(block))
-        gap, point = douglas_rachford.residual(posed(*data), at, primal, diagonal)
+        at = state._replace(block=sym(block), primal=primal)
+        gap, point = douglas_rachford.residual(posed(*data), at, diagonal)
         # Unknowns are square arrays, so the antisymmetric part gets an equation too: it is zero.
         return gap + at.block - block, point.matrix
 

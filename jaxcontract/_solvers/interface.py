@@ -25,7 +25,8 @@ class AbstractSolver(eqx.Module):
 
     differentiates_matrix: ClassVar[bool] = True
 
-    def check_constraint(self, constraint: Contraction) -> None:
+    @staticmethod  # Equinox takes 0.1 ms to bind a method, and every call of `project` would pay
+    def check_constraint(constraint: Contraction) -> None:
         """Raise if the solver cannot handle this constraint."""
 
     def cold_start(self, matrix: Float[Array, "*batch n n"]) -> Any:

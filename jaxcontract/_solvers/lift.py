@@ -183,15 +183,15 @@ def _minimise_each(
         proposal = jnp.clip(proposal, low, high)
         inside = (proposal >= below) & (proposal <= above)
         proposal = jnp.where(inside, proposal, (below + above) / 2)
-        # Newton squares the error, and one more step follows the loop.
+        # Newton squares the error.
         tolerance = epsilon(t) ** 0.5 * jnp.minimum(t, high - t) + epsilon(t) * t
         moving = jnp.any(jnp.abs(proposal - t) > tolerance)
-        return jax.lax.stop_gradient((proposal, below, above, moving, count + 1))
+        return proposal, below, above, moving, count + 1
 
-    t = jnp.clip(guess, low, high)
-    start = (t, jnp.full_like(t, low), jnp.full_like(t, high), jnp.bool_(True), jnp.int32(0))
-    t = jax.lax.while_loop(
-        lambda c: c[3] & (c[4] < _NEWTON_STEPS), body, jax.lax.stop_gradient(start)
-    )[0]
-    # This step carries the implicit derivative of the minimiser.
-    return jnp.clip(newton(t)[1], low, high)
+    def solve(_: Callable, t: Array) -> Array:
+        start = (t, jnp.full_like(t, low), jnp.full_like(t, high), jnp.bool_(True), jnp.int32(0))
+        return jax.lax.while_loop(lambda c: c[3] & (c[4] < _NEWTON_STEPS), body, start)[0]
+
+    # One more Newton step would change nothing, but it has the minimiser's implicit derivative.
+    unsettled = lambda t: t - jnp.clip(newton(t)[1], low, high)
+    return jax.lax.custom_root(unsettled, jnp.clip(guess, low, high), solve, lambda _, y: y)

@@ -74,13 +74,14 @@ class Splitting(AbstractSolver):
     def _converge(self, problem: Problem, t: Array, diagonal: bool, is_warm: bool) -> tuple:
         """Iterate from the ball of `t`. Also returns the `t` most likely to prove the target."""
 
-        def best_t(_: Array) -> Array:
-            return best_certificate(problem.target, problem.family, problem.low, problem.high)[0]
+        def best_t(_: tuple) -> tuple[Array, Array]:
+            t = best_certificate(problem.target, problem.family, problem.low, problem.high)[0]
+            return t, problem.family.proves(problem.target, t)
 
         def phase(carry: tuple) -> tuple:
             state, t, is_fresh, index = carry
             fresh = lambda old: douglas_rachford.begin(
-                problem, *clipped_start(problem, t, diagonal)
+                problem, *clipped_start(problem, t, diagonal), diagonal
             )._replace(num_steps=old.num_steps)
             state = rarely(is_fresh, fresh, state)
             steps = jnp.where(index == 0, min(_PATIENCE, self.max_steps), self.max_steps)
@@ -89,9 +90,9 @@ class Splitting(AbstractSolver):
             distance = norm(state.point.matrix - problem.target)
             is_slow = ~state.converged & (distance < _NEAR * norm(problem.target)) & (not is_warm)
             is_fresh = (index == 0) & (is_slow | (distance < 10 * self._tolerance(problem, state)))
-            t = rarely(is_fresh, best_t, t)
+            t, is_inside = rarely(is_fresh, best_t, (t, jnp.bool_(False)))
             is_fresh &= ~state.converged & (state.num_steps < self.max_steps)
-            is_done = state.converged | problem.family.proves(problem.target, t)
+            is_done = state.converged | is_inside
             return state, t, is_fresh, jnp.where(is_done, 2, index + 1)
 
         blank = douglas_rachford.blank(problem, t)
@@ -154,7 +155,10 @@ class Splitting(AbstractSolver):
         state, t = self._converge(problem, t, diagonal, is_warm=guess is not None)
 
         is_inside = family.proves(matrix, t * unit)
-        t = jnp.where(is_inside, t, state.point.certificate) * unit
+        found = state.point.certificate
+        if not diagonal:
+            found = douglas_rachford.certificate_to_clip_with(problem, state)
+        t = jnp.where(is_inside, t, found) * unit
         nearest = jnp.where(is_inside, matrix, state.point.matrix * unit)
         if diagonal:
             nearest = set_diagonal(matrix, jnp.diagonal(nearest))

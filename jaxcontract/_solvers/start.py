@@ -1,14 +1,24 @@
 """Where the splitting solver starts: the best ball with a scalar `t`, or the caller's."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._spectral.basics import compose, diagonal, eigh, norm, scale, set_diagonal, tiny
+from .._spectral.basics import compose, diagonal, eigh, norm, scale, select, set_diagonal, tiny
 from .._spectral.clip import fraction_of, overshoot, shrink
 from .lift import Point, Problem
 
 _BISECTIONS = 6  # leaves t within about 10 % of the best, which the first iterations absorb
+_SMOOTH_WIDTH = 0.8  # in log t: across this, a secant through two slopes is as good
+
+
+class _End(NamedTuple):
+    """One end of a bracket."""
+
+    log_t: Float[Array, ""]
+    slope: Float[Array, ""]  # of the squared distance, or NaN where that is not smooth
 
 
 def scalar_certificate(problem: Problem, diagonal_only: bool) -> Float[Array, " n"]:
@@ -25,19 +35,31 @@ def scalar_certificate(problem: Problem, diagonal_only: bool) -> Float[Array, " 
             return jax.nn.relu(gaps[-1])
         return jnp.where(gaps[-1] > 0, jnp.sum(jax.nn.relu(gaps) ** 2), gaps[-1])
 
-    def bisect(_: int, bracket: tuple[Array, Array]) -> tuple[Array, Array]:
-        middle = (bracket[0] + bracket[1]) / 2
-        falls = jax.grad(signed_distance)(middle, False) < 0
+    def bisect(bracket: tuple[_End, _End, Array]) -> tuple[_End, _End, Array]:
+        below, above, count = bracket
+        middle = (below.log_t + above.log_t) / 2
+        distance, slope = jax.value_and_grad(signed_distance)(middle, False)
+        falls = slope < 0
         if diagonal_only:  # the ball must also be wide enough for the off-diagonal part
             falls = falls | (jax.grad(signed_distance)(middle, True) < 0)
-        return jnp.where(falls, middle, bracket[0]), jnp.where(falls, bracket[1], middle)
+        end = _End(middle, jnp.where((distance > 0) & (not diagonal_only), slope, jnp.nan))
+        return select(falls, end, below), select(falls, above, end), count + 1
+
+    def is_wide(bracket: tuple[_End, _End, Array]) -> Array:
+        below, above, count = bracket
+        is_smooth = (above.log_t - below.log_t < _SMOOTH_WIDTH) & (below.slope < above.slope)
+        return (count < _BISECTIONS) & ~is_smooth
 
     size = norm(target) / len(ones) ** 0.5
     typical = (size + low + family.certificate_for_radius(size)) / jnp.maximum(family.r, 1e-7)
     top = jnp.log(jnp.maximum(jnp.minimum(8 * typical, high - low), tiny(size)))
     bottom = jnp.minimum(jnp.log(size + low) - 7, top - 7)
-    bottom, top = jax.lax.fori_loop(0, _BISECTIONS, bisect, (bottom, top))
-    return jnp.minimum(low + jnp.exp((bottom + top) / 2), high) * ones
+    start = _End(bottom, jnp.nan * size), _End(top, jnp.nan * size), jnp.int32(0)
+    below, above, _ = jax.lax.while_loop(is_wide, bisect, start)
+    share = jnp.nan_to_num(below.slope / (below.slope - above.slope), nan=0.5)
+    return (
+        jnp.minimum(low + jnp.exp(below.log_t + share * (above.log_t - below.log_t)), high) * ones
+    )
 
 
 def clipped_start(problem: Problem, t: Array, diagonal_only: bool) -> tuple[Point, Array]:
