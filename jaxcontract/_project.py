@@ -30,7 +30,8 @@ class Projection(eqx.Module):
 
     Attributes:
         distance: The Frobenius distance of `matrix` from the input.
-        certificate: The vector `t` that proves it, for `verify` or as a warm start.
+        certificate: The vector `t` that proves it, for `verify` or as a warm start. Up to n = 14
+            `GradientFlow` proves its matrix corner by corner, and then `t` is only a warm start.
         status: A `Status`.
         stats: What the solver reports; always `num_steps`.
     """

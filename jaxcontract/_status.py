@@ -41,6 +41,11 @@ class Status(eqx.Enumeration):
     )
 
 
+def proof_status(proved: Array) -> Status:
+    """The status of a matrix that would be admissible in exact arithmetic."""
+    return Status.where(proved, Status.successful, Status.precision_exhausted)
+
+
 @jax.jit
 def has_failed(status: Status) -> Array:
     return (status != Status.successful) & (status != Status.max_steps_reached)

@@ -193,3 +193,15 @@ def test_classifier_errors():
         jc.Classifier(4, 3, blocks=[MODELS["neural"]()], key=KEY)
     with pytest.raises(TypeError, match="use verify"):
         jc.lipschitz_bound({"A": jnp.eye(2)})
+
+
+def test_a_set_too_thin_for_float32_is_refused_when_the_block_is_built():
+    emptiest = 10 * np.log(0.9 / 1.1)
+    with pytest.raises(ValueError, match="Use float64"):
+        jc.NeuralODE(6, delta=emptiest * (1 - 1e-6), key=jax.random.key(0))
+
+
+@pytest.mark.parametrize(("width", "hidden"), [(1, 1), (784, 64), (300, 300)])
+def test_an_orthonormal_start_is_inside_its_cap(width, hidden):
+    weight = jc.PotentialODE(width, hidden=hidden, key=jax.random.key(0)).weight
+    assert 0.999 < np.linalg.norm(np.asarray(weight.matrix, float), 2) <= weight.max_norm == 1

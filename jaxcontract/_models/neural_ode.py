@@ -16,6 +16,7 @@ from .._constraint import Contraction, family_of
 from .._family import Family
 from .._nodes import Contractive, matrix_of
 from .._spectral.basics import add_diagonal, epsilon, norm
+from .._status import Status, proof_status, raise_on_failure
 from .activations import AbstractActivation, SmoothLeakyReLU, check_activation
 from .euler import euler_steps
 from .lipschitz import AbstractModel, rounded_up
@@ -24,18 +25,26 @@ _START_CERTIFICATE = 1.3  # t·h. A small ball would keep the flow almost linear
 _START_FILL = 0.9  # of the ball's radius
 
 
+@jax.jit
+def _inside_a_large_ball(
+    rotation: Array, family: Family, step: float
+) -> tuple[Array, Array, Status]:
+    least = jnp.where(family.r0 < 0, -family.r0 / (family.alpha**2 * family.m), 0)
+    t = jnp.maximum(_START_CERTIFICATE / step, 2 * least)
+    t = jnp.where(family.h > 0, jnp.minimum(t, family.widest_certificate(rotation)), t)
+    matrix = add_diagonal(_START_FILL * family.radius(t) * rotation, -family.centre_slope * t)
+    t = jnp.full(len(matrix), t)
+    # The fill leaves room for rounding, so this only asks whether the dtype can hold the ball.
+    return matrix, t, proof_status(family.proves(matrix, t, margins=0.0))
+
+
 def _initial_weight(
     width: int, constraint: Contraction, step: float, key: PRNGKeyArray
 ) -> Contractive:
     """A random rotation about the centre of a large ball."""
     rotation = jax.random.orthogonal(key, width)
-    family = jax.tree.map(jnp.asarray, family_of(constraint, rotation.dtype))
-    least = jnp.where(family.r0 < 0, -family.r0 / (family.alpha**2 * family.m), 0)
-    t = jnp.maximum(_START_CERTIFICATE / step, 2 * least)
-    if constraint.euler_step is not None:
-        t = jnp.minimum(t, family.widest_certificate(rotation))
-    matrix = add_diagonal(_START_FILL * family.radius(t) * rotation, -family.centre_slope * t)
-    return Contractive(matrix, jnp.full(width, t), constraint)
+    matrix, t, status = _inside_a_large_ball(rotation, family_of(constraint, rotation.dtype), step)
+    return Contractive(raise_on_failure(matrix, status), t, constraint)
 
 
 class NeuralODE(AbstractModel):

@@ -17,7 +17,7 @@ from .._solvers.splitting import Splitting
 from .._spectral.ball import NormBall
 from .._spectral.basics import finite_or_zero, rounding
 from .._spectral.clip import clip, orthonormalise, unrounded
-from .._status import Status, raise_on_failure
+from .._status import Status, proof_status, raise_on_failure
 from .._verify import Verdict, as_host_matrices, verify
 from .selection import Selection, Where
 
@@ -50,7 +50,7 @@ def _cap(matrix: Array, max_norm: float, orthonormal: bool) -> tuple[Array, Stat
             clipped = orthonormalise(ball, finite, jnp.bool_(False), unrounded, at_once=False)
         else:
             clipped = clip(ball, finite)
-        status = Status.where(clipped.proved, Status.successful, Status.precision_exhausted)
+        status = proof_status(clipped.proved)
         return clipped.matrix, Status.where(jnp.all(finite == matrix), status, Status.nonfinite)
 
     return over_leading_axes(cap_one, matrix.ndim - 2)(matrix)

@@ -18,7 +18,7 @@ from .._solvers.tracking import Drift, drifted, track_diagonal, track_full
 from .._spectral.ball import NormBall, contains
 from .._spectral.basics import norm, rarely, select
 from .._spectral.clip import clip_by_products, orthonormalise
-from .._status import Status, has_failed
+from .._status import Status, has_failed, proof_status
 
 # Averaging or restoring proved weights rounds them. That is no misuse, so the recheck is lenient.
 _LENIENCE = -4.0
@@ -89,10 +89,6 @@ class _Proposal(NamedTuple):
         return self.is_finite & (fingerprint(self.weight) != memory.fingerprint)
 
 
-def _status(proved: Array) -> Status:
-    return Status.where(proved, Status.successful, Status.precision_exhausted)
-
-
 def capped_step(
     orthonormal: bool, max_norm: float, weight: Array, update: Array, memory: Memory, at_once: bool
 ) -> Step:
@@ -106,7 +102,7 @@ def capped_step(
         clipped = orthonormalise(ball, proposal.matrix, moved == 0, proposal.store, at_once)
     else:
         clipped = clip_by_products(ball, proposal.matrix, moved, proposal.store, at_once)
-    status = Status.where(is_misused, Status.changed_after_proof, _status(clipped.proved))
+    status = Status.where(is_misused, Status.changed_after_proof, proof_status(clipped.proved))
     return proposal.conclude(clipped.matrix, None, memory, memory, clipped.slow, status)
 
 
@@ -155,7 +151,7 @@ def _tracked(
     problem = family, proposal.matrix, t, step, proposal.store
     found = track_diagonal(*problem) if diagonal else track_full(*problem, at_once)
     memory = memory._replace(drift=memory.drift.follow(found.slope))
-    moved = _Moved(found.matrix, found.certificate, _status(found.proved), found.slow, memory)
+    moved = _Moved(found.matrix, found.certificate, proof_status(found.proved), found.slow, memory)
     if diagonal:  # it has no slow path of its own
         exact = lambda _: _exact(Splitting(), family, True, proposal, t, memory)
         moved = rarely(~found.proved, exact, moved)._replace(slow=~found.proved)
