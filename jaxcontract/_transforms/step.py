@@ -144,7 +144,7 @@ def _tracked(
     family: Family, diagonal: bool, proposal: _Proposal, old_t: Array, memory: Any, at_once: bool
 ) -> _Moved:
     # A weight that is not being updated, as when its optimiser is set_to_zero, stays put.
-    is_still = jnp.all(proposal.update == 0) & (family.r0 == memory.r0)
+    is_still = (norm(proposal.update) == 0) & (family.r0 == memory.r0)
     t = jnp.where(is_still, old_t, drifted(family, proposal.matrix, old_t, memory.drift))
     before = family._replace(r0=memory.r0).ball(old_t).normalise(proposal.weight)
     step = norm(family.ball(t).normalise(proposal.matrix) - before)
