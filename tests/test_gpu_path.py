@@ -82,15 +82,32 @@ def test_the_kernel_shows_an_overflow():
 
 
 @needs_kernel
-def test_a_stack_of_weights_lowers_with_the_kernel(monkeypatch):
+def test_the_kernel_keeps_a_batch_apart():
+    from jaxcontract._spectral.squaring_kernel import squarings
+
+    sizes, pairs = jnp.float32([0.2, 0.5, 0.9]), jnp.float32([[1, 0]] * 3)
+    with kernel_runner():
+        result = jax.jit(jax.vmap(lambda size: squarings(size * jnp.eye(70), pairs)))(sizes)
+    np.testing.assert_allclose(result, np.multiply.outer(sizes**8, np.eye(70)), atol=1e-5)
+
+
+@needs_kernel
+@pytest.mark.parametrize("setting", ["plain", "x64", "explicit mesh"])
+def test_a_stack_of_weights_lowers_for_each_platform(monkeypatch, setting):
     weights = node(batch=(2,), n=7), jc.NormCapped(jnp.eye(70, 90) / 2, 1.0)
     transform = jc.keep_contractive(throw=False)
     leaves, structure = jax.tree.flatten((weights, transform.init(weights), weights))
-    monkeypatch.setattr(gpu, "runs_kernel", lambda: True)
+    monkeypatch.setattr(gpu, "_is_full_hopper", lambda: True)
     monkeypatch.setattr(gpu, "has_tensor_cores", lambda: True)
+    monkeypatch.setattr(jax, "device_count", lambda: 1)
     step = jax.jit(lambda *xs: jax.tree.leaves(transform.update(*structure.unflatten(xs))))
-    with jax.numpy_rank_promotion("allow"):  # for JAX's own eigh on TPUs
-        for platform in ("cuda", "tpu"):
+    mesh = jax.make_mesh((1,), ("batch",), (jax.sharding.AxisType.Explicit,))
+    with (
+        jax.numpy_rank_promotion("allow"),  # for JAX's own eigh on TPUs
+        jax.enable_x64(setting == "x64"),
+        jax.set_mesh(mesh) if setting == "explicit mesh" else contextlib.nullcontext(),
+    ):
+        for platform in ("cuda", "tpu") if setting == "plain" else ("cuda",):
             module = jax.export.export(step, platforms=[platform])(*leaves).mlir_module()
             assert ("mosaic_gpu" in module) == (platform == "cuda")
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from .._family import Family
+from .._spectral.at_once import clip_at_once
 from .._spectral.ball import Excess
 from .._spectral.basics import add_diagonal, diagonal, matmul, norm, select, tiny
 from .._spectral.clip import Store, clip_by_products, excess_part
@@ -85,7 +86,7 @@ def track_full(
 ) -> Tracked:
     """Clip into the ball of `t`. In its coordinates the matrix is within `moved` of it."""
     ball = family.ball(t)
-    clipped = clip_by_products(ball, matrix, moved, store, at_once)
+    clipped = (clip_at_once if at_once else clip_by_products)(ball, matrix, moved, store)
     # For the displacement as the Frobenius norm measures it, in units of the ball's mean radius.
     unit = jnp.mean(ball.left * ball.right)
     normal = ball.unscale((matrix - clipped.matrix) * unit) * unit

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from .ball import Ball, Excess, NormBall
@@ -23,15 +22,12 @@ from .basics import (
     tiny,
 )
 from .positive_part import positive_part
-from .squaring import product, side_of
 
 # How a matrix will be rounded on its way into storage. Proofs are about the stored matrix.
 Store = Callable[[Array], Array]
 
 _FAR = 2.0  # past this entry of X, XᵀX starts to lose the small singular values
 _ATTEMPTS = 12
-_POWER_STEPS = 6
-_LARGEST_BY_SQUARING = 256  # beyond this a GPU checks faster by Cholesky than by `side_of`
 
 
 def spare_margins(matrix: Array) -> float:
@@ -115,84 +111,45 @@ def excess_part(excess: Excess, moved: Float[Array, ""]) -> Float[Array, "k k"]:
     return positive_part(q, top, jnp.minimum(size, 1))
 
 
-def _is_small(part: Float[Array, "k k"]) -> Bool[Array, ""]:
+def is_small(part: Float[Array, "k k"]) -> Bool[Array, ""]:
+    """Whether `X (I - P/2)` is a fair clip."""
     # ‖P‖² / trace P is close to λ_max(P) whether few or many directions are clipped.
     trace = jnp.sum(jnp.where(on_diagonal(part), part, 0))
     return jnp.sum(part * part) < jnp.maximum(0.5 * trace, 0.25)
 
 
-def _checked_once(ball: Ball, matrix: Array) -> Clipped:
-    # Otherwise the compiler may compute the matrix twice, and round the checked copy differently.
-    matrix = jax.lax.optimization_barrier(matrix)
-    excess = ball.excess(matrix)
-    by_squaring = len(excess.margin) <= _LARGEST_BY_SQUARING
-    proved = side_of(excess.padded(1.0)).holds if by_squaring else excess.is_negative()
-    return Clipped(matrix, proved, jnp.bool_(False))
-
-
-def _has_witness(excess: Excess, part: Float[Array, "k k"]) -> Bool[Array, ""]:
-    """Whether power iteration finds a direction that sticks out. It is far cheaper than a check."""
-    direction, size = (
-        jnp.asarray(np.random.default_rng(0).normal(size=len(part)), part.dtype),
-        norm(part),
-    )
-    for _ in range(_POWER_STEPS):
-        direction = matmul(part, direction) / size
-    return jnp.sum(direction * matmul(excess.matrix, direction)) > 0
-
-
-def _clip_at_once(ball: Ball, matrix: Array, moved: Float[Array, ""], store: Store) -> Clipped:
-    """Like the loop, it moves only a matrix that is known to fail the check."""
-    excess = ball.excess(matrix)
-    part = excess_part(excess, moved)
-    clipped = store(shrink(ball, matrix, part / 2, product))
-    if len(part) <= _LARGEST_BY_SQUARING:  # the GPU has room to check both side by side
-        clipped = jax.lax.optimization_barrier(clipped)
-        both = jnp.stack([excess.padded(1.0), ball.excess(clipped).padded(1.0)])
-        holds, fails = jax.vmap(side_of)(both)
-        matrix = jnp.where(holds[0], matrix, clipped)
-        return Clipped(matrix, holds[0] | (fails[0] & holds[1] & _is_small(part)), jnp.bool_(False))
-    result = _checked_once(ball, jnp.where(_has_witness(excess, part), clipped, matrix))
-    return result._replace(proved=result.proved & _is_small(part))
-
-
-def clip_by_products(
-    ball: Ball, matrix: Array, moved: Float[Array, ""], store: Store, at_once: bool
-) -> Clipped:
+def clip_by_products(ball: Ball, matrix: Array, moved: Float[Array, ""], store: Store) -> Clipped:
     """Clip a matrix whose `X` is within `moved` of the unit ball, by products alone.
 
     With `P + P²/2 ⪰ XᵀX - I` and `P ⪯ I`, the matrix `X (I - P/2)` is inside. If the check says
     otherwise, or the step is too large for that formula, an eigendecomposition takes over.
-    With `at_once` nothing takes over, and the program has no branch.
     """
-    if at_once:
-        return _clip_at_once(ball, matrix, moved, store)
 
     def advance(current: Array, excess: Excess, attempt: Array) -> tuple[Array, Array]:
         part = excess_part(excess, moved)
-        is_slow = (attempt > 0) | ~_is_small(part)
+        is_slow = (attempt > 0) | ~is_small(part)
         slow = lambda _: _clip_fraction(excess, attempt)
         return store(shrink(ball, current, rarely(is_slow, slow, part / 2))), is_slow
 
     return _until_proved(ball, matrix, advance)
 
 
-def orthonormalise(
-    ball: NormBall, matrix: Array, is_still: Array, store: Store, at_once: bool
-) -> Clipped:
-    """Move every singular value to just under the radius, by Newton-Schulz on the Gram matrix."""
-    excess = ball.excess(matrix)
-    q = excess.padded(3.0)
+def newton_schulz(ball: NormBall, matrix: Array, is_still: Array, store: Store) -> Array:
+    """Move every singular value to just under the radius, unchecked. NaN if they are too far."""
+    q = ball.excess(matrix).padded(3.0)
     # Two steps X ← X (I - Q/2), composed on the small side. Each takes Q to -3Q²/4 + Q³/4.
     square = matmul(q, q)
     residual = matmul(square, add_diagonal(q, -3.0)) / 4
     stepped = store(shrink(ball, matrix, (q + residual) / 2 - matmul(q, residual) / 4))
-    is_far = ~(norm(square) < 0.5)
+    return jnp.where(is_still, matrix, jnp.where(norm(square) < 0.5, stepped, jnp.nan))
+
+
+def orthonormalise(ball: NormBall, matrix: Array, is_still: Array, store: Store) -> Clipped:
+    """`newton_schulz`, with an SVD to take over if its result fails the check."""
 
     def advance(current: Array, _: Excess, attempt: Array) -> tuple[Array, Array]:
         source = jnp.where(attempt == 0, matrix, current)
         gap = rounding(matrix) * 2 ** attempt.astype(matrix.dtype)
         return store(_clip_by_svd(ball, source, orthonormal=True) * (1 - gap)), jnp.bool_(True)
 
-    start = jnp.where(is_still, matrix, jnp.where(is_far, jnp.nan, stepped))
-    return _checked_once(ball, start) if at_once else _until_proved(ball, start, advance)
+    return _until_proved(ball, newton_schulz(ball, matrix, is_still, store), advance)

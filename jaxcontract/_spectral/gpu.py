@@ -25,10 +25,13 @@ def has_tensor_cores() -> bool:
     return _generation() >= 8
 
 
+def _is_full_hopper() -> bool:
+    return _generation() == 9 and jax.local_devices()[0].core_count >= _FULL_HOPPER_CORES
+
+
 def runs_kernel() -> bool:
     return (
-        _generation() == 9
-        and jax.local_devices()[0].core_count >= _FULL_HOPPER_CORES
+        _is_full_hopper()
         and jax.device_count() == 1  # the compiler cannot shard a kernel
         and jax.__version_info__[:2] in _KERNEL_RELEASES
     )

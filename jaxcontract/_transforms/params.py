@@ -47,7 +47,7 @@ def _cap(matrix: Array, max_norm: float, orthonormal: bool) -> tuple[Array, Stat
     def cap_one(matrix: Array) -> tuple[Array, Status]:
         ball, finite = NormBall(max_norm), finite_or_zero(matrix)
         if orthonormal:
-            clipped = orthonormalise(ball, finite, jnp.bool_(False), unrounded, at_once=False)
+            clipped = orthonormalise(ball, finite, jnp.bool_(False), unrounded)
         else:
             clipped = clip(ball, finite)
         status = proof_status(clipped.proved)

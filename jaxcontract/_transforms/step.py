@@ -15,6 +15,7 @@ from .._project import solve_one
 from .._solvers.interface import AbstractSolver
 from .._solvers.splitting import Splitting
 from .._solvers.tracking import Drift, drifted, track_diagonal, track_full
+from .._spectral.at_once import clip_at_once, orthonormalise_at_once
 from .._spectral.ball import NormBall, contains
 from .._spectral.basics import norm, rarely, select
 from .._spectral.clip import clip_by_products, orthonormalise
@@ -99,9 +100,11 @@ def capped_step(
         is_misused = rarely(is_misused, recheck, jnp.bool_(False))
     moved = norm(ball.normalise(proposal.update))
     if orthonormal:
-        clipped = orthonormalise(ball, proposal.matrix, moved == 0, proposal.store, at_once)
+        move = orthonormalise_at_once if at_once else orthonormalise
+        clipped = move(ball, proposal.matrix, moved == 0, proposal.store)
     else:
-        clipped = clip_by_products(ball, proposal.matrix, moved, proposal.store, at_once)
+        clip = clip_at_once if at_once else clip_by_products
+        clipped = clip(ball, proposal.matrix, moved, proposal.store)
     status = Status.where(is_misused, Status.changed_after_proof, proof_status(clipped.proved))
     return proposal.conclude(clipped.matrix, None, memory, memory, clipped.slow, status)
 
