@@ -58,7 +58,7 @@ def kernel_runner():
 
 
 @needs_kernel
-@pytest.mark.parametrize("n", [5, 64, 100, 192, 256])
+@pytest.mark.parametrize("n", [1, 5, 64])
 def test_the_kernel_squares(n, capsys):
     from jaxcontract._spectral.squaring_kernel import squarings
 
@@ -87,18 +87,17 @@ def test_the_kernel_keeps_a_batch_apart():
 
     sizes, pairs = jnp.float32([0.2, 0.5, 0.9]), jnp.float32([[1, 0]] * 3)
     with kernel_runner():
-        result = jax.jit(jax.vmap(lambda size: squarings(size * jnp.eye(70), pairs)))(sizes)
-    np.testing.assert_allclose(result, np.multiply.outer(sizes**8, np.eye(70)), atol=1e-5)
+        result = jax.jit(jax.vmap(lambda size: squarings(size * jnp.eye(7), pairs)))(sizes)
+    np.testing.assert_allclose(result, np.multiply.outer(sizes**8, np.eye(7)), atol=1e-5)
 
 
 @needs_kernel
 @pytest.mark.parametrize("setting", ["plain", "x64", "explicit mesh"])
 def test_a_stack_of_weights_lowers_for_each_platform(monkeypatch, setting):
-    weights = node(batch=(2,), n=7), jc.NormCapped(jnp.eye(70, 90) / 2, 1.0)
+    weights = node(batch=(2,), n=7), jc.NormCapped(jnp.eye(50, 90) / 2, 1.0)
     transform = jc.keep_contractive(throw=False)
     leaves, structure = jax.tree.flatten((weights, transform.init(weights), weights))
-    monkeypatch.setattr(gpu, "_is_full_hopper", lambda: True)
-    monkeypatch.setattr(gpu, "has_tensor_cores", lambda: True)
+    monkeypatch.setattr(gpu, "_generation", lambda: 9)
     monkeypatch.setattr(jax, "device_count", lambda: 1)
     step = jax.jit(lambda *xs: jax.tree.leaves(transform.update(*structure.unflatten(xs))))
     mesh = jax.make_mesh((1,), ("batch",), (jax.sharding.AxisType.Explicit,))
@@ -160,6 +159,12 @@ def test_ordinary_steps_need_no_branch(without_fallback, width):
         norms = np.linalg.norm(np.asarray(weight.matrix, float), 2, axis=(1, 2)) / weight.max_norm
         assert norms.min() > 0.99 and norms.max() <= 1
     assert state[1].distance > 0
+
+
+def test_the_fallback_is_the_only_branch(without_fallback):
+    params, transform = (node(), jc.NormCapped(jnp.eye(3, 5), 1.1)), jc.keep_contractive()
+    program = jax.jit(transform.update).lower(params, transform.init(params), params).as_text()
+    assert "stablehlo.while" not in program and "callback" not in program
 
 
 def test_a_step_that_stays_inside_is_untouched_however_near_the_boundary():

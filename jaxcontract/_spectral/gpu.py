@@ -7,7 +7,7 @@ from jaxtyping import Array
 
 # Pallas promises no stable interface, so its kernel runs only on releases that were tested.
 _KERNEL_RELEASES = ((0, 11), (0, 12))
-_FULL_HOPPER_CORES = 132  # with fewer, the chip may have no room for a cluster of 16 blocks
+KERNEL_SIZE = 64  # the rows of one tensor-core instruction; smaller matrices are padded
 
 
 def is_present() -> bool:
@@ -25,13 +25,9 @@ def has_tensor_cores() -> bool:
     return _generation() >= 8
 
 
-def _is_full_hopper() -> bool:
-    return _generation() == 9 and jax.local_devices()[0].core_count >= _FULL_HOPPER_CORES
-
-
 def runs_kernel() -> bool:
     return (
-        _is_full_hopper()
+        _generation() == 9
         and jax.device_count() == 1  # the compiler cannot shard a kernel
         and jax.__version_info__[:2] in _KERNEL_RELEASES
     )

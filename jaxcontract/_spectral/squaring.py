@@ -14,7 +14,6 @@ from .basics import add_diagonal, matmul, norm, rounding
 
 ROUGH = DotAlgorithmPreset.BF16_BF16_F32_X3  # 16 bits: enough to aim a clip, but never for a proof
 FINE = DotAlgorithmPreset.TF32_TF32_F32_X3  # 21 bits
-_LARGEST_IN_KERNEL = 256
 _DOUBLINGS = 8
 
 
@@ -35,7 +34,7 @@ def squarings(
         # A loop compiles faster, but on a GPU it returns to the host at every turn.
         return jax.lax.scan(square, y, pairs, unroll=gpu.is_present())[0]
 
-    if y.dtype == jnp.float32 and len(y) <= _LARGEST_IN_KERNEL and gpu.runs_kernel():
+    if y.dtype == jnp.float32 and len(y) <= gpu.KERNEL_SIZE and gpu.runs_kernel():
         from . import squaring_kernel  # importing Pallas takes a while
 
         return gpu.on_cuda(squaring_kernel.squarings, by_products, y, pairs)
