@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .basics import compose, eigh, matmul, sym, transpose_matmul
+from .basics import compose, eigh, matmul, sym
 
 
 def project_psd(x: Float[Array, "n n"]) -> Float[Array, "n n"]:
@@ -26,7 +26,8 @@ def linearise_psd(x: Float[Array, "n n"]) -> tuple[Array, Callable[[Array], Arra
     weights = (positive[:, None] + positive[None, :]) / jnp.where(total > 0, total, 1)
 
     def derivative(tangent: Array) -> Array:
-        rotated = transpose_matmul(vectors, matmul(tangent, vectors))
-        return matmul(vectors, matmul(weights * sym(rotated), vectors.T))
+        # With the tangent always on the left, reverse mode needs no doubly transposed product.
+        rotated = matmul(matmul(tangent, vectors).T, vectors)
+        return matmul(matmul(weights * sym(rotated), vectors.T).T, vectors.T)
 
     return compose(vectors, positive), derivative
