@@ -33,6 +33,7 @@ def _time_matrix_tools(n: int) -> None:
 
 def other(data: str | None) -> None:
     header("call", "first call", "next call")
+    jax.clear_caches()  # another section may have compiled the same sizes
     for n in (8, 64, 256):
         _time_matrix_tools(n)
     dataset = load_data(data)

@@ -45,6 +45,7 @@ def cold(data: str | None) -> None:
     jitted = jax.jit(eager)
     for n, count in [(16, 9), (64, 5), (256, 2)]:
         problem, parameter, _ = cvxpy_problem(n)
+        jax.clear_caches()  # another section may have compiled this size
         first, results = seconds(functools.partial(eager, gaussian(n, n))), []
         for seed in range(1, count + 1):
             matrix = gaussian(n, n, seed=seed)
