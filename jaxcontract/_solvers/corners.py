@@ -6,7 +6,7 @@ A corner is a boolean vector: true where the slope is 1, false where it is `m`. 
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from .._family import Family
 from .._spectral.basics import eigh, epsilon, matmul, norm, rounding, sym, transpose_matmul
@@ -50,6 +50,12 @@ def worst_for(matrix: Array, family: Family, directions: Float[Array, "*count n"
 def all_corners(n: int) -> Corners:
     bits = jnp.arange(2**n, dtype=jnp.int32)[:, None] >> jnp.arange(n, dtype=jnp.int32)[None, :]
     return bits % 2 == 1
+
+
+def positions(corners: Corners) -> Int[Array, " count"]:
+    """Where these corners stand in `all_corners`."""
+    bits = jnp.arange(corners.shape[1], dtype=jnp.int32)[None, :]
+    return jnp.sum(corners.astype(jnp.int32) << bits, axis=1)
 
 
 def enumerate_corners(matrix: Array, family: Family) -> tuple[Float[Array, " count"], Corners]:

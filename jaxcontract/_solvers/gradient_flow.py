@@ -50,12 +50,14 @@ def _worst_corners(
     """
     if len(known) == 2 ** len(matrix):
         return corners.all_corners(len(matrix))
-    value_of = jax.vmap(lambda corner: corners.top_pair(matrix, family, corner)[0])
     num_new = len(known) // 4
-    kept = known[jax.lax.top_k(value_of(known), len(known) - num_new)[1]]
+    worst_known = lambda values: known[jax.lax.top_k(values, len(known) - num_new)[1]]
     if _is_small(matrix):
+        # One batch serves both: two at once can block both threads of a small CPU for good.
         values, found = corners.enumerate_corners(matrix, family)
+        kept = worst_known(values[corners.positions(known)])
     else:
+        kept = worst_known(jax.vmap(lambda d: corners.top_pair(matrix, family, d)[0])(known))
         fresh = jax.random.bernoulli(jax.random.key(seed), shape=(num_new, len(matrix)))
         values, found = corners.ascend(matrix, family, jnp.concatenate([kept[:1], fresh]))
     is_known = jnp.any(jnp.all(found[:, None] == kept[None], axis=-1), axis=1)
