@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from ._batching import over_leading_axes
+from ._batching import in_turn_on_a_cpu, over_leading_axes
 from ._checks import as_matrices, check_certificate, is_diagonal
 from ._constraint import Contraction, family_of
 from ._family import Family
@@ -90,10 +90,7 @@ def solve_one(
 def _differentiable(
     solver: AbstractSolver, diagonal: bool, matrix: Array, family: Family, guess: Array | None
 ) -> tuple[Array, Array, Solution]:
-    solve: Any = lambda *problem: solve_one(solver, diagonal, *problem)
-    if jax.default_backend() == "cpu":
-        # LAPACK takes a batch one matrix at a time anyway, so lockstep only adds waiting.
-        solve = jax.custom_batching.sequential_vmap(solve)
+    solve = in_turn_on_a_cpu(lambda *problem: solve_one(solver, diagonal, *problem))
     solution = solve(matrix, family, guess)
     return solution.matrix, norm(solution.matrix - matrix), solution
 

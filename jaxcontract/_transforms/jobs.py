@@ -11,7 +11,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from .._batching import over_leading_axes
+from .._batching import in_turn_on_a_cpu, over_leading_axes
 from .._spectral import gpu
 from .._spectral.basics import rarely
 from .._status import has_failed, raise_on_failure
@@ -30,7 +30,8 @@ class Job(eqx.Module):
 
 @functools.partial(jax.jit, static_argnums=1)
 def _run(job: Job, at_once: bool) -> Step:
-    step = functools.partial(job.step, *job.options, *job.shared, at_once=at_once)
+    in_turn = in_turn_on_a_cpu(lambda *arrays: job.step(*job.options, *arrays, at_once=at_once))
+    step = functools.partial(in_turn, *job.shared)
     return over_leading_axes(step, job.stacked[0].ndim - 2)(*job.stacked)
 
 
