@@ -117,3 +117,14 @@ def test_euler_is_refused():
         jc.project(MATRIX, EULER, solver=SOLVER)
     with pytest.raises(ValueError, match="euler_step=None"):
         jc.keep_contractive(solver=SOLVER).init(node())
+
+
+def test_a_repair_that_is_not_proved_never_wins_by_being_nearer(monkeypatch):
+    def gives_up(self, matrix, *_):
+        status = jc.Status.precision_exhausted
+        return 0.99 * matrix + 0.01 * given, jnp.ones(3), status, {}, None
+
+    given, c = jnp.eye(3), jc.Contraction(min_slope=0.1, euler_step=None, delta=-0.2)
+    monkeypatch.setattr(jc.Splitting, "solve", gives_up)
+    result = jc.project(given, c, solver=jc.GradientFlow(max_steps=37))  # its own compilation
+    assert_admissible(result.matrix, c)

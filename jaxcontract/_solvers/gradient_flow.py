@@ -12,7 +12,7 @@ from .._constraint import Contraction
 from .._family import Family
 from .._spectral.basics import add_diagonal, epsilon, norm, rounding, tiny, unit_of
 from .._spectral.clip import Store, spare_margins
-from .._status import Status
+from .._status import Status, has_failed
 from . import corners
 from .interface import AbstractSolver, Solution
 from .norm_preserving_flow import integrate, newton_step, restricted, violation
@@ -192,8 +192,8 @@ class GradientFlow(AbstractSolver):
         nearest, t, status, _, _ = Splitting().solve(outside, family, diagonal, guess, store, None)
         if _is_small(matrix):
             shifted, passes = _shifted(outside, family, store)
-            is_better = passes & ~(norm(nearest - matrix) < norm(shifted - matrix))
-            nearest = jnp.where(is_better, shifted, nearest)
+            is_beaten = ~has_failed(status) & (norm(nearest - matrix) < norm(shifted - matrix))
+            nearest = jnp.where(passes & ~is_beaten, shifted, nearest)
             status = Status.where(passes, Status.successful, status)
         is_cut_short = ~level.converged & (status == Status.successful)
         stats = {
