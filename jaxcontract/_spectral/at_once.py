@@ -10,7 +10,7 @@ from .basics import matmul, norm
 from .clip import Clipped, Store, excess_part, is_small, newton_schulz, shrink
 from .squaring import product, side_of
 
-_LARGEST_BY_SQUARING = 256  # beyond this Cholesky's check is the faster
+_LARGEST_BY_SQUARING = 256  # the squarings' cost grows faster with n than Cholesky's
 _POWER_STEPS = 6
 
 
