@@ -7,6 +7,7 @@ With `c = (1+m)/2`, `r = (1-m)/2` and `T = diag(t)`, the ball of `t` is
 import functools
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float
@@ -90,8 +91,15 @@ class Family(NamedTuple):
             + 4 * epsilon(t) * row_error,
         )
 
+    @jax.jit
     def ball(self, t: _Vector) -> ScaledBall:
         return self._ball(t, self.r0, 1 / jnp.sqrt(self.right(t)), 1.0)
+
+    def log_slopes(self, t: _Vector) -> tuple[_Vector, _Vector]:
+        """The derivatives of `log L^{-1/2}` and `log R^{-1/2}`."""
+        bend = self.bend(t)
+        left = (bend / self._pole_distance(t) / (1 + bend) - 1) / t
+        return left / 2, -(self.alpha**2) * self.m / self.right(t) / 2
 
     def proves(self, matrix: Array, t: _Vector, margins: float = 1.0) -> Bool[Array, ""]:
         return contains(self.ball(t), matrix, margins)
@@ -119,6 +127,7 @@ class Family(NamedTuple):
         euler = euler * (1 + nudge * jnp.sign(euler)) / jnp.where(self.h > 0, 2 * self.h, 1)
         return jnp.where(self.h > 0, euler, growth / 2)
 
+    @jax.jit
     def certificate_range(self, matrix: Float[Array, "n n"]) -> tuple[_Scalar, _Scalar]:
         """The `t` whose balls keep clear of both ends of the range, where they have no volume."""
         eps, size = epsilon(matrix), norm(matrix)

@@ -6,6 +6,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from ._batching import in_turn_on_a_cpu, over_leading_axes
@@ -114,8 +115,10 @@ def _differentiable_jvp(
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _project(
-    solver: AbstractSolver, diagonal: bool, matrix: Array, family: Family, guess: Array | None
+    solver: AbstractSolver, diagonal: bool, matrix: Array, numbers: Array, guess: Array | None
 ) -> Projection:
+    family = Family(*numbers)
+
     def project_one(matrix: Array, guess: Array | None) -> Projection:
         nearest, distance, solution = _differentiable(solver, diagonal, matrix, family, guess)
         return Projection(
@@ -167,5 +170,7 @@ def project(
     if certificate is not None:
         guess = jnp.asarray(certificate, matrix.dtype)
         check_certificate(guess.shape, matrix.shape)
-    result = _project(solver, is_diagonal(perturbation), matrix, family, guess)
+    # One array reaches the device faster than seven scalars.
+    numbers = (np if isinstance(family.r0, np.generic) else jnp).asarray(family)
+    result = _project(solver, is_diagonal(perturbation), matrix, numbers, guess)
     return raise_on_failure(result, result.status) if throw else result

@@ -41,6 +41,9 @@ class Status(eqx.Enumeration):
     )
 
 
+_ADMISSIBLE = Status.successful, Status.max_steps_reached
+
+
 def proof_status(proved: Array) -> Status:
     """The status of a matrix that would be admissible in exact arithmetic."""
     return Status.where(proved, Status.successful, Status.precision_exhausted)
@@ -48,16 +51,19 @@ def proof_status(proved: Array) -> Status:
 
 @jax.jit
 def has_failed(status: Status) -> Array:
-    return (status != Status.successful) & (status != Status.max_steps_reached)
+    return (status != _ADMISSIBLE[0]) & (status != _ADMISSIBLE[1])
 
 
 def raise_on_failure(value: _Tree, status: Status) -> _Tree:
     """Raise now if the status is known, otherwise when `value` is computed."""
-    failed = has_failed(status)
-    if isinstance(failed, jax.core.Tracer):
-        return status.error_if(value, failed)
-    if np.asarray(failed).any():
-        index = tuple(int(i) for i in np.argwhere(np.asarray(failed))[0])
-        message = Status[jax.tree.map(lambda codes: codes[index], status)]  # type: ignore
+    (codes,) = jax.tree.leaves(status)
+    if isinstance(codes, jax.core.Tracer):
+        return status.error_if(value, has_failed(status))
+    # On the host, since another call to the device would cost a fifth of a small projection.
+    codes, admissible = np.asarray(codes), jax.tree.leaves(_ADMISSIBLE)
+    failed = (codes != admissible[0]) & (codes != admissible[1])
+    if failed.any():
+        index = tuple(int(i) for i in np.argwhere(failed)[0])
+        message = Status[jax.tree.map(lambda _: np.asarray(codes[index]), status)]  # type: ignore
         raise ValueError(f"At batch index {index}: {message}" if index else message)
     return value

@@ -195,3 +195,19 @@ def test_large_matrix_by_the_certificate_written_out():
 def test_errors_name_their_cause(matrix, options, error, message):
     with pytest.raises(error, match=message):
         jc.project(matrix, EULER, **options)
+
+
+@pytest.mark.parametrize("m", [0.1, 0.5, 0.9])
+def test_a_matrix_on_the_boundary_converges(m):
+    for delta in (-0.2, 0.1, 0.7):
+        matrix = np.float32(min(delta, delta / m) * np.eye(6))
+        result = jc.project(matrix, constraint(m, None, delta))
+        assert result.status == jc.Status.successful and result.distance < 1e-4
+
+
+@every_constraint
+def test_projecting_twice_converges_without_the_certificate(c):
+    once = jc.project(gaussian(4, 6, 6), c).matrix
+    twice = jc.project(once, c)
+    assert np.all(twice.status == jc.Status.successful) and np.all(twice.stats["num_steps"] <= 30)
+    assert np.all(twice.distance <= 1e-4 * (1 + np.linalg.norm(once, axis=(1, 2))))

@@ -11,7 +11,7 @@ from .._spectral.psd import project_psd
 from .anderson import Anderson
 from .lift import Lift, Point, Problem
 
-_RELAXATION = 1.6
+_RELAXATION = 1.8
 _FIRST_ROUND = 9  # iterations between rescalings, until a quarter of the count so far is more
 
 

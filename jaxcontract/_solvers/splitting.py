@@ -71,34 +71,40 @@ class Splitting(AbstractSolver):
     def _tolerance(self, problem: Problem, state: Iterate) -> Array:
         return douglas_rachford.tolerance(problem, state.point, self.rtol, self.atol)
 
-    def _converge(self, problem: Problem, t: Array, diagonal: bool, is_warm: bool) -> tuple:
-        """Iterate from the ball of `t`. Also returns the `t` most likely to prove the target."""
+    def _converge(
+        self, problem: Problem, t: Array, diagonal: bool, is_warm: bool
+    ) -> tuple[Iterate, Array, Array]:
+        """Iterate from the ball of `t`. Also returns a `t`, and whether it proves the target."""
 
-        def best_t(_: tuple) -> tuple[Array, Array]:
-            t = best_certificate(problem.target, problem.family, problem.low, problem.high)[0]
-            return t, problem.family.proves(problem.target, t)
+        def best_t(_: Array) -> Array:
+            return best_certificate(problem.target, problem.family, problem.low, problem.high)[0]
+
+        def restart(t: Array, old: Iterate) -> Iterate:
+            state = douglas_rachford.begin(problem, *clipped_start(problem, t, diagonal), diagonal)
+            # A whole clip is admissible, so it is nearer to the answer than to the target.
+            is_close = norm(state.point.matrix - problem.target) <= self._tolerance(problem, state)
+            return state._replace(num_steps=old.num_steps, converged=is_close & (not diagonal))
 
         def phase(carry: tuple) -> tuple:
-            state, t, is_fresh, index = carry
-            fresh = lambda old: douglas_rachford.begin(
-                problem, *clipped_start(problem, t, diagonal), diagonal
-            )._replace(num_steps=old.num_steps)
-            state = rarely(is_fresh, fresh, state)
+            state, t, _, is_fresh, index = carry
+            is_inside = is_fresh & problem.family.proves(problem.target, t)
+            is_open = ~is_inside & ~state.converged & (state.num_steps < self.max_steps)
+            state = rarely(is_open & is_fresh, functools.partial(restart, t), state)
             steps = jnp.where(index == 0, min(_PATIENCE, self.max_steps), self.max_steps)
-            state = self._iterate(problem, state, diagonal, steps - state.num_steps)
+            advance = lambda old: self._iterate(problem, old, diagonal, steps - old.num_steps)
+            state = rarely(is_open & ~state.converged, advance, state)
             # Near the set, splitting finds t slowly and Newton's method finds it fast.
             distance = norm(state.point.matrix - problem.target)
             is_slow = ~state.converged & (distance < _NEAR * norm(problem.target)) & (not is_warm)
-            is_fresh = (index == 0) & (is_slow | (distance < 10 * self._tolerance(problem, state)))
-            t, is_inside = rarely(is_fresh, best_t, (t, jnp.bool_(False)))
-            is_fresh &= ~state.converged & (state.num_steps < self.max_steps)
-            is_done = state.converged | is_inside
-            return state, t, is_fresh, jnp.where(is_done, 2, index + 1)
+            is_near = is_slow | (distance < 10 * self._tolerance(problem, state))
+            is_fresh = (index == 0) & ~is_inside & is_near
+            is_done = is_inside | (state.converged & ~is_fresh)
+            index = jnp.where(is_done, 2, index + 1)
+            return state, rarely(is_fresh, best_t, t), is_inside, is_fresh, index
 
         blank = douglas_rachford.blank(problem, t)
-        first = jnp.where(problem.family.proves(problem.target, t), 2, 0).astype(jnp.int32)
-        carry = (blank, t, jnp.bool_(True), first)
-        return jax.lax.while_loop(lambda carry: carry[3] < 2, phase, carry)[:2]
+        carry = (blank, t, jnp.bool_(False), jnp.bool_(True), jnp.int32(0))
+        return jax.lax.while_loop(lambda carry: carry[4] < 2, phase, carry)[:3]
 
     def _finish_diagonal(
         self,
@@ -145,16 +151,18 @@ class Splitting(AbstractSolver):
             t = cold(None)
         else:
             in_range = jnp.clip(guess / unit, problem.low, problem.high)
-            t = jnp.where(family.proves(matrix, guess), guess / unit, in_range)
+            is_proved = family.proves(matrix, guess)
+            t = jnp.where(is_proved, guess / unit, in_range)
             # A certificate of another matrix or constraint is a worse start than none.
             is_near = jnp.max(jnp.abs(problem.family.ball(t).normalise(problem.target))) < 1.5
             t = rarely(~is_near, cold, t)
         is_hopeless = diagonal & _is_out_of_reach(matrix, family)
         # With a zero target there is nothing to iterate on, and the repair below still fails.
         problem = problem._replace(target=jnp.where(is_hopeless, 0, problem.target))
-        state, t = self._converge(problem, t, diagonal, is_warm=guess is not None)
+        state, t, is_inside = self._converge(problem, t, diagonal, is_warm=guess is not None)
+        if guess is not None:  # in another unit, rounding can fail a proof that only just holds
+            t, is_inside = jnp.where(is_proved, guess / unit, t), is_inside | is_proved
 
-        is_inside = family.proves(matrix, t * unit)
         found = state.point.certificate
         if not diagonal:
             found = douglas_rachford.certificate_to_clip_with(problem, state)

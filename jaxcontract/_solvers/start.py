@@ -1,65 +1,99 @@
 """Where the splitting solver starts: the best ball with a scalar `t`, or the caller's."""
 
-from typing import NamedTuple
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._spectral.basics import compose, diagonal, eigh, norm, scale, select, set_diagonal, tiny
+from .._family import Family
+from .._spectral.basics import (
+    compose,
+    diagonal,
+    eigh,
+    gram,
+    largest_eigenvalue,
+    matmul,
+    norm,
+    rarely,
+    scale,
+    set_diagonal,
+    tiny,
+)
 from .._spectral.clip import fraction_of, overshoot, shrink
 from .lift import Point, Problem
 
-_BISECTIONS = 6  # leaves t within about 10 % of the best, which the first iterations absorb
-_SMOOTH_WIDTH = 0.8  # in log t: across this, a secant through two slopes is as good
+_GRID, _ZOOMS = 24, 3
+_ROUNDS = 6
+_SETTLED = 0.3  # a move in log t so short that the eigenvectors hardly turn
 
 
-class _End(NamedTuple):
-    """One end of a bracket."""
+def _distance_along(family: Family, matrix: Array, directions: Array) -> Callable[[Array], Array]:
+    """How far the matrix is from the ball of each scalar `t`, or how deep inside it.
 
-    log_t: Float[Array, ""]
-    slope: Float[Array, ""]  # of the squared distance, or NaN where that is not smooth
+    It looks only along orthonormal `directions`. So the result is never too large, and it is exact
+    for a `t` whose excess has those eigenvectors.
+    """
+    images = matmul(matrix, directions)
+    along = jnp.sum(directions * images, axis=0, keepdims=True)
+    across = jnp.sum((images - along * directions) ** 2, axis=0, keepdims=True)
+
+    def distance(ts: Array) -> Array:
+        ball = jax.tree.map(lambda field: field[:, None], family.ball(ts))
+        inverse_radius = ball.left * ball.right
+        offset = (along + ball.shift) * inverse_radius
+        excess = across * inverse_radius**2 + offset * (offset + 2 * ball.edge) + ball.constant
+        gaps = excess / (inverse_radius * (1 + jnp.sqrt(jnp.maximum(1 + excess, 0))))
+        largest = jnp.max(gaps, axis=1)
+        return jnp.where(largest > 0, jnp.sum(jnp.maximum(gaps, 0) ** 2, axis=1), largest)
+
+    return distance
+
+
+def _grid_minimum(cost: Callable[[Array], Array], below: Array, above: Array) -> Array:
+    """Where a function with one valley is lowest. Of equal values it takes the first."""
+
+    def zoom(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+        spacing = (ends[1] - ends[0]) / (_GRID - 1)
+        costs = cost(ends[0] + spacing * jnp.arange(_GRID, dtype=spacing.dtype))
+        index = jnp.argmin(jnp.where(jnp.isnan(costs), jnp.inf, costs)).astype(spacing.dtype)
+        best = ends[0] + spacing * index
+        return jnp.maximum(best - spacing, below), jnp.minimum(best + spacing, above)
+
+    below, above = jax.lax.fori_loop(0, _ZOOMS, zoom, (below, above))
+    return (below + above) / 2
 
 
 def scalar_certificate(problem: Problem, diagonal_only: bool) -> Float[Array, " n"]:
     """The scalar `t` whose ball is nearest to the target, or holds it most deeply."""
     target, family, low, high, _ = problem
     ones = jnp.ones_like(target[0])
+    certificate = lambda log_t: jnp.minimum(low + jnp.exp(log_t), high)
 
-    def signed_distance(log_t: Array, centred: bool) -> Array:
-        t = low + jnp.exp(log_t)
-        matrix = set_diagonal(target, -family.centre_slope * t) if centred else target
-        values = eigh(family.ball(t * ones).excess(matrix).matrix)[0]
-        gaps = values / (1 + jnp.sqrt(jnp.maximum(1 + values, 1e-6))) * family.radius(t)
-        if centred:
-            return jax.nn.relu(gaps[-1])
-        return jnp.where(gaps[-1] > 0, jnp.sum(jax.nn.relu(gaps) ** 2), gaps[-1])
-
-    def bisect(bracket: tuple[_End, _End, Array]) -> tuple[_End, _End, Array]:
-        below, above, count = bracket
-        middle = (below.log_t + above.log_t) / 2
-        distance, slope = jax.value_and_grad(signed_distance)(middle, False)
-        falls = slope < 0
-        if diagonal_only:  # the ball must also be wide enough for the off-diagonal part
-            falls = falls | (jax.grad(signed_distance)(middle, True) < 0)
-        end = _End(middle, jnp.where((distance > 0) & (not diagonal_only), slope, jnp.nan))
-        return select(falls, end, below), select(falls, above, end), count + 1
-
-    def is_wide(bracket: tuple[_End, _End, Array]) -> Array:
-        below, above, count = bracket
-        is_smooth = (above.log_t - below.log_t < _SMOOTH_WIDTH) & (below.slope < above.slope)
-        return (count < _BISECTIONS) & ~is_smooth
+    def refine(carry: tuple) -> tuple:
+        # The eigenvectors turn slowly with t, so those of one t show where the best one lies.
+        log_t, below, above, _, count = carry
+        eigenvectors = lambda _: eigh(family.ball(certificate(log_t) * ones).excess(target)[0])[1]
+        distance = _distance_along(family, target, rarely(count > 0, eigenvectors, jnp.diag(ones)))
+        best = _grid_minimum(lambda grid: distance(certificate(grid)), below, above)
+        below, above = jnp.where(best > log_t, log_t, below), jnp.where(best < log_t, log_t, above)
+        is_settled = jnp.abs(best - log_t) < _SETTLED
+        # Where they turn fast, a step must still shorten the bracket.
+        slack = jnp.where(is_settled, 0, (above - below) * jnp.clip(0.15 * (count - 1), 0, 0.5))
+        return jnp.clip(best, below + slack, above - slack), below, above, is_settled, count + 1
 
     size = norm(target) / len(ones) ** 0.5
     typical = (size + low + family.certificate_for_radius(size)) / jnp.maximum(family.r, 1e-7)
     top = jnp.log(jnp.maximum(jnp.minimum(8 * typical, high - low), tiny(size)))
     bottom = jnp.minimum(jnp.log(size + low) - 7, top - 7)
-    start = _End(bottom, jnp.nan * size), _End(top, jnp.nan * size), jnp.int32(0)
-    below, above, _ = jax.lax.while_loop(is_wide, bisect, start)
-    share = jnp.nan_to_num(below.slope / (below.slope - above.slope), nan=0.5)
-    return (
-        jnp.minimum(low + jnp.exp(below.log_t + share * (above.log_t - below.log_t)), high) * ones
-    )
+    # The first round has no t yet, and looks along the axes.
+    start = jnp.nan * size, bottom, top, jnp.bool_(False), jnp.zeros_like(size)
+    log_t = jax.lax.while_loop(lambda c: ~c[3] & (c[4] <= _ROUNDS), refine, start)[0]
+    if diagonal_only:  # the ball must also be wide enough for the off-diagonal part
+        needed = jnp.sqrt(largest_eigenvalue(gram(set_diagonal(target, 0.0))))
+        shortfall = lambda grid: jnp.maximum(needed - family.radius(certificate(grid)), 0)
+        log_t = _grid_minimum(shortfall, log_t, top)
+    return certificate(log_t) * ones
 
 
 def clipped_start(problem: Problem, t: Array, diagonal_only: bool) -> tuple[Point, Array]:

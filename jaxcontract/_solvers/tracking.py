@@ -69,16 +69,12 @@ def drifted(family: Family, matrix: Array, t: Array, drift: Drift) -> Float[Arra
 
 def _slopes(family: Family, matrix: Array, t: Array, normal: Array) -> tuple[Array, Array]:
     """The derivatives of `⟨normal, X⟩` by the matrix's diagonal and by `t`."""
-    ball, ball_slope = jax.jvp(family.ball, (t,), (jnp.ones_like(t),))  # each is entrywise in t
-    products = normal * ball.offset(matrix)
+    ball = family.ball(t)
+    left_rate, right_rate = family.log_slopes(t)
+    products = normal * ball.normalise(matrix)
     by_diagonal = diagonal(normal) * ball.left * ball.right
-    by_t = (
-        jnp.sum(products, axis=1) * ball_slope.left / ball.left
-        + jnp.sum(products, axis=0) * ball_slope.right / ball.right
-        + by_diagonal * ball_slope.shift
-        + diagonal(normal) * ball_slope.edge
-    )
-    return by_diagonal, by_t
+    by_scales = jnp.sum(products, axis=1) * left_rate + jnp.sum(products, axis=0) * right_rate
+    return by_diagonal, by_scales + family.centre_slope * by_diagonal
 
 
 def track_full(

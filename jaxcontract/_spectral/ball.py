@@ -80,6 +80,7 @@ class ScaledBall(NamedTuple):
         """The change in `B` that changes `X` by `step`."""
         return scale(step, 1 / self.left, 1 / self.right)
 
+    @jax.jit
     def excess(self, matrix: Array) -> Excess:
         z = self.offset(matrix)
         value = sym(transpose_matmul(z, add_diagonal(z, 2 * self.edge)))

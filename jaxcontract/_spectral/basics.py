@@ -11,6 +11,8 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 
 _Tree = TypeVar("_Tree")
 
+# The helpers that are called most are jitted only so that each is traced and lowered once.
+
 
 def matmul(a: Array, b: Array) -> Array:
     """`a @ b` at full precision: by default a GPU rounds float32 products to TF32."""
@@ -45,28 +47,34 @@ def sym(x: Float[Array, "n n"]) -> Float[Array, "n n"]:
     return 0.5 * (x + x.T)
 
 
+@jax.jit
 def on_diagonal(x: Float[Array, "n n"]) -> Bool[Array, "n n"]:
     return jnp.eye(x.shape[0], dtype=bool)
 
 
+@jax.jit
 def diagonal(x: Float[Array, "n n"]) -> Float[Array, " n"]:
     # A masked sum fuses with its neighbours; jnp.diagonal lowers to a gather.
     return jnp.sum(jnp.where(on_diagonal(x), x, 0), axis=0)
 
 
+@jax.jit
 def set_diagonal(x: Float[Array, "n n"], values: ArrayLike) -> Float[Array, "n n"]:
     return jnp.where(on_diagonal(x), jnp.reshape(values, (1, -1)), x)
 
 
+@jax.jit
 def add_diagonal(x: Float[Array, "n n"], values: ArrayLike) -> Float[Array, "n n"]:
     return jnp.where(on_diagonal(x), x + jnp.reshape(values, (1, -1)), x)
 
 
+@jax.jit
 def scale(x: Float[Array, "n k"], rows: Float[Array, " n"], cols: Float[Array, " k"]) -> Array:
     """`diag(rows) @ x @ diag(cols)`."""
     return rows[:, None] * x * cols[None, :]
 
 
+@jax.jit
 def compose(vectors: Float[Array, "n n"], values: Float[Array, " n"]) -> Float[Array, "n n"]:
     """The symmetric matrix with these eigenvectors and eigenvalues."""
     return matmul(vectors * values[None, :], vectors.T)
@@ -77,6 +85,7 @@ def finite_or_zero(x: Array) -> Array:
     return jnp.where(jnp.isfinite(x), x, 0)
 
 
+@jax.jit
 def eigh(x: Float[Array, "n n"]) -> tuple[Float[Array, " n"], Float[Array, "n n"]]:
     values, vectors = jnp.linalg.eigh(finite_or_zero(x))
     return values, vectors
@@ -87,6 +96,7 @@ def largest_eigenvalue(x: Float[Array, "n n"]) -> Float[Array, ""]:
     return jnp.where(jnp.all(jnp.isfinite(x)), eigh(x)[0][-1], jnp.nan)
 
 
+@jax.jit
 def norm(x: Array) -> Float[Array, ""]:
     """The Frobenius norm."""
     return jnp.sqrt(jnp.sum(x * x))

@@ -36,6 +36,7 @@ def _in_pieces(matrix: Array) -> Bool[Array, ""]:
     return _whole(matrix)
 
 
+@jax.jit
 def is_positive_definite(matrix: Float[Array, "n n"]) -> Bool[Array, ""]:
     if jax.__version_info__ < (0, 11) and _PIVOT + _PANEL < len(matrix) <= _LARGEST_IN_PIECES:
         return jax.lax.platform_dependent(matrix, cpu=_in_pieces, default=_whole)

@@ -80,16 +80,17 @@ def _until_proved(
 ) -> Clipped:
     """Repeat `matrix, slow = advance(matrix, excess, attempt)` until the ball holds the matrix."""
 
-    def examined(matrix: Array, slow: Array, attempt: Array) -> tuple[Clipped, Excess, Array]:
+    # The check is written once, in the loop, because each copy of it must be compiled.
+    def body(carry: tuple[Clipped, Array]) -> tuple[Clipped, Array]:
+        (matrix, _, slow), attempt = carry
         excess = ball.excess(matrix)
-        return Clipped(matrix, excess.is_negative(), slow), excess, attempt
+        proved = excess.is_negative()
+        move = lambda before: advance(before[0], excess, attempt)
+        matrix, slow = rarely(~proved & (attempt < _ATTEMPTS), move, (matrix, slow))
+        return Clipped(matrix, proved, slow), attempt + 1
 
-    def body(carry: tuple) -> tuple:
-        current, excess, attempt = carry
-        return examined(*advance(current.matrix, excess, attempt), attempt + 1)
-
-    carry = examined(start, jnp.bool_(False), jnp.int32(0))
-    return jax.lax.while_loop(lambda c: ~c[0].proved & (c[2] < _ATTEMPTS), body, carry)[0]
+    carry = Clipped(start, jnp.bool_(False), jnp.bool_(False)), jnp.int32(0)
+    return jax.lax.while_loop(lambda c: ~c[0].proved & (c[1] <= _ATTEMPTS), body, carry)[0]
 
 
 def clip(ball: Ball, matrix: Array, store: Store = unrounded) -> Clipped:
