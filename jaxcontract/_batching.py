@@ -16,10 +16,15 @@ def over_leading_axes(function: Callable[..., _Result], count: int) -> Callable[
 
 
 def in_turn_on_a_cpu(function: Callable[..., _Result]) -> Callable[..., _Result]:
-    """Under `vmap`, a CPU takes one matrix at a time.
-
-    Lockstep gains LAPACK little. Besides, each batched call blocks one of XLA's threads until the
-    others have done its work, so as many at once as there are cores never finish.
-    """
+    """Under `vmap`, a CPU takes one matrix at a time, since lockstep gains LAPACK little."""
     is_cpu = jax.default_backend() == "cpu"
     return jax.custom_batching.sequential_vmap(function) if is_cpu else function
+
+
+def without_deadlock(function: Callable[..., _Result]) -> Callable[..., _Result]:
+    """For a LAPACK call that `vmap` may reach. It loses its reverse-mode derivative.
+
+    Up to jax 0.10 a batched call blocks one of XLA's threads until the others have done its work,
+    so as many at once as there are cores never finish.
+    """
+    return in_turn_on_a_cpu(function) if jax.__version_info__ < (0, 11) else function

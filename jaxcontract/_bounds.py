@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from ._batching import over_leading_axes
+from ._batching import in_turn_on_a_cpu, over_leading_axes
 from ._checks import as_matrices, as_number
 from ._constraint import Contraction, family_of
 from ._family import Family
@@ -63,7 +63,8 @@ def search(
 ) -> BestCertificate:
     """The best certificate over the whole range of `t`, whatever δ the family has."""
     limits = family._replace(r0=jnp.zeros_like(family.r0)).certificate_range(matrix)
-    return best_certificate(matrix, family, *limits, sharpness=sharpness, decides=decides)
+    find = functools.partial(best_certificate, sharpness=sharpness, decides=decides)
+    return in_turn_on_a_cpu(find)(matrix, family, *limits)
 
 
 @jax.custom_jvp

@@ -77,18 +77,34 @@ def test_the_step_exports_for_accelerators(platform):
     assert "lapack" not in exported.mlir_module() and "callback" not in exported.mlir_module()
 
 
-def test_several_stacks_do_not_deadlock_a_small_cpu(python):
-    result = python("""
+ON_TWO_CORES = """
 import os
 if hasattr(os, "sched_setaffinity"):
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
 os.environ["JAX_PLATFORMS"] = "cpu"
 import jax, jax.numpy as jnp, optax, jaxcontract as jc
+"""
+
+
+def test_several_stacks_do_not_deadlock_a_small_cpu(python):
+    program = """
 stacks = [jc.NormCapped(jnp.tile(0.99 * jnp.eye(n), (16, 1, 1)), 1.0) for n in (96, 96, 96, 100)]
 transform = jc.keep_contractive()
 def step(_, carry):
     updates, state = transform.update(jax.tree.map(lambda w: w / 50, carry[0]), carry[1], carry[0])
     return optax.apply_updates(carry[0], updates), state
 print(jax.lax.fori_loop(0, 40, step, (stacks, transform.init(stacks)))[1].distance > 0)
-""")
+"""
+    result = python(ON_TWO_CORES + program)
+    assert result.stdout.strip() == "True", result.stderr
+
+
+def test_several_batched_bounds_do_not_deadlock_a_small_cpu(python):
+    program = """
+stacks = list(jax.random.normal(jax.random.key(0), (12, 16, 64, 64)))
+penalty = lambda stacks: sum(jc.log_norm(stack).sum() for stack in stacks)
+step = lambda _, stacks: jax.tree.map(jnp.subtract, stacks, jax.grad(penalty)(stacks))
+print(penalty(jax.lax.fori_loop(0, 10, step, stacks)) < penalty(stacks))
+"""
+    result = python(ON_TWO_CORES + program)
     assert result.stdout.strip() == "True", result.stderr

@@ -22,7 +22,7 @@ from cases import (
 from oracles import assert_admissible
 
 import jaxcontract as jc
-from jaxcontract._spectral import gpu
+from jaxcontract._spectral import gpu, squaring
 from jaxcontract._spectral.squaring import side_of
 from jaxcontract._transforms import jobs
 
@@ -111,9 +111,35 @@ def test_a_stack_of_weights_lowers_for_each_platform(monkeypatch, setting):
             assert ("mosaic_gpu" in module) == (platform == "cuda")
 
 
-@pytest.mark.parametrize("n", [1, 6, 64, 100, 256])
-def test_the_check_by_squaring_is_never_on_the_wrong_side(n):
-    check = jax.jit(side_of)
+def chopped(x, bits):
+    fraction, exponent = np.frexp(x)
+    return np.ldexp(np.trunc(fraction * 2.0**bits), exponent - bits)
+
+
+def pessimistic_tensor_core(a, b):
+    """Three products of 11-bit halves. Every rounding is towards zero, so the errors add up."""
+    high = [chopped(np.asarray(x, float), 11) for x in (a, b)]
+    low = [chopped(np.asarray(x) - half, 11) for x, half in zip((a, b), high, strict=True)]
+    total = np.zeros(a.shape)
+    for left, right in ((low[0], high[1]), (high[0], low[1]), high):
+        for k in range(0, len(a), 8):
+            total = chopped(total + left[:, k : k + 8] @ right[k : k + 8], 24)
+    return total.astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    ("n", "emulated"), [(n, False) for n in (1, 6, 64, 100, 256)] + [(6, True), (64, True)]
+)
+def test_the_check_by_squaring_is_never_on_the_wrong_side(monkeypatch, n, emulated):
+    if emulated:
+
+        def multiply(a, b):
+            with np.errstate(all="ignore"):
+                return pessimistic_tensor_core(a, b)
+
+        monkeypatch.setattr(gpu, "runs_kernel", lambda: False)
+        monkeypatch.setattr(squaring, "product", lambda a, b, _: jax.pure_callback(multiply, a, a, b))
+    check = jax.jit(lambda q: side_of(q))
     # Crowds at either end, and eigenvectors of equal entries, make rounding errors add up.
     rests = [np.full(n - 1, -1.0), np.full(n - 1, -1e-3), -np.geomspace(1e-3, 1, n - 1)]
     mirror = np.eye(n) - 2 / n

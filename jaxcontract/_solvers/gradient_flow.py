@@ -53,7 +53,6 @@ def _worst_corners(
     num_new = len(known) // 4
     worst_known = lambda values: known[jax.lax.top_k(values, len(known) - num_new)[1]]
     if _is_small(matrix):
-        # One batch serves both: two at once can block both threads of a small CPU for good.
         values, found = corners.enumerate_corners(matrix, family)
         kept = worst_known(values[corners.positions(known)])
     else:

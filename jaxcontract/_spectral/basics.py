@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
+from .._batching import without_deadlock
+
 _Tree = TypeVar("_Tree")
 
 # The helpers that are called most are jitted only so that each is traced and lowered once.
@@ -85,10 +87,23 @@ def finite_or_zero(x: Array) -> Array:
     return jnp.where(jnp.isfinite(x), x, 0)
 
 
+@jax.custom_jvp
+def _eigh(x: Array) -> tuple[Array, Array]:
+    values, vectors = without_deadlock(lambda x: jnp.linalg.eigh(x))(x)
+    return values, vectors
+
+
+@_eigh.defjvp
+def _eigh_jvp(primals: tuple, tangents: tuple) -> tuple:
+    values, vectors = _eigh(*primals)
+    rotated = transpose_matmul(vectors, matmul(sym(tangents[0]), vectors))
+    couplings = set_diagonal(1 / set_diagonal(values[None, :] - values[:, None], 1.0), 0.0)
+    return (values, vectors), (diagonal(rotated), matmul(vectors, couplings * rotated))
+
+
 @jax.jit
 def eigh(x: Float[Array, "n n"]) -> tuple[Float[Array, " n"], Float[Array, "n n"]]:
-    values, vectors = jnp.linalg.eigh(finite_or_zero(x))
-    return values, vectors
+    return _eigh(finite_or_zero(x))
 
 
 def largest_eigenvalue(x: Float[Array, "n n"]) -> Float[Array, ""]:

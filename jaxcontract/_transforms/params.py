@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from .._batching import over_leading_axes
+from .._batching import in_turn_on_a_cpu, over_leading_axes
 from .._constraint import Contraction
 from .._nodes import NormCapped
 from .._project import project
@@ -53,7 +53,7 @@ def _cap(matrix: Array, max_norm: float, orthonormal: bool) -> tuple[Array, Stat
         status = proof_status(clipped.proved)
         return clipped.matrix, Status.where(jnp.all(finite == matrix), status, Status.nonfinite)
 
-    return over_leading_axes(cap_one, matrix.ndim - 2)(matrix)
+    return over_leading_axes(in_turn_on_a_cpu(cap_one), matrix.ndim - 2)(matrix)
 
 
 def project_params(
