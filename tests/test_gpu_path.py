@@ -138,7 +138,9 @@ def test_the_check_by_squaring_is_never_on_the_wrong_side(monkeypatch, n, emulat
                 return pessimistic_tensor_core(a, b)
 
         monkeypatch.setattr(gpu, "runs_kernel", lambda: False)
-        monkeypatch.setattr(squaring, "product", lambda a, b, _: jax.pure_callback(multiply, a, a, b))
+        monkeypatch.setattr(
+            squaring, "product", lambda a, b, _: jax.pure_callback(multiply, a, a, b)
+        )
     check = jax.jit(lambda q: side_of(q))
     # Crowds at either end, and eigenvectors of equal entries, make rounding errors add up.
     rests = [np.full(n - 1, -1.0), np.full(n - 1, -1e-3), -np.geomspace(1e-3, 1, n - 1)]

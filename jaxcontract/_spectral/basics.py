@@ -51,7 +51,8 @@ def sym(x: Float[Array, "n n"]) -> Float[Array, "n n"]:
 
 @jax.jit
 def on_diagonal(x: Float[Array, "n n"]) -> Bool[Array, "n n"]:
-    return jnp.eye(x.shape[0], dtype=bool)
+    # As a constant, a small mask saves the kernels that would make it before each loop.
+    return jnp.asarray((np if len(x) <= 128 else jnp).eye(len(x), dtype=bool))
 
 
 @jax.jit

@@ -80,17 +80,21 @@ def _until_proved(
 ) -> Clipped:
     """Repeat `matrix, slow = advance(matrix, excess, attempt)` until the ball holds the matrix."""
 
-    # The check is written once, in the loop, because each copy of it must be compiled.
-    def body(carry: tuple[Clipped, Array]) -> tuple[Clipped, Array]:
-        (matrix, _, slow), attempt = carry
+    def examined(matrix: Array, slow: Array, attempt: Array) -> tuple[Clipped, Excess, Array]:
         excess = ball.excess(matrix)
-        proved = excess.is_negative()
-        move = lambda before: advance(before[0], excess, attempt)
-        matrix, slow = rarely(~proved & (attempt < _ATTEMPTS), move, (matrix, slow))
-        return Clipped(matrix, proved, slow), attempt + 1
+        return Clipped(matrix, excess.is_negative(), slow), excess, attempt
 
-    carry = Clipped(start, jnp.bool_(False), jnp.bool_(False)), jnp.int32(0)
-    return jax.lax.while_loop(lambda c: ~c[0].proved & (c[1] <= _ATTEMPTS), body, carry)[0]
+    def body(carry: tuple) -> tuple:
+        (matrix, _, slow), excess, attempt = carry
+        move = lambda before: advance(before[0], excess, attempt)
+        return examined(*rarely(attempt >= 0, move, (matrix, slow)), attempt + 1)
+
+    no = jnp.bool_(False)
+    if isinstance(ball, NormBall):  # outside the loop, its large product overlaps with other work
+        carry = examined(start, no, jnp.int32(0))
+    else:  # its check is slow to compile, so the loop makes the first one too
+        carry = Clipped(start, no, no), Excess(start, start[0]), jnp.int32(-1)
+    return jax.lax.while_loop(lambda c: ~c[0].proved & (c[2] < _ATTEMPTS), body, carry)[0]
 
 
 def clip(ball: Ball, matrix: Array, store: Store = unrounded) -> Clipped:
