@@ -1,6 +1,7 @@
 """`project` and its gradient against CVXPY and cvxpylayers. Run it through `speed.py`."""
 
 import functools
+import itertools
 import sys
 import warnings
 
@@ -12,6 +13,10 @@ from timing import duration, header, in_fresh_process, interleaved, peak_memory,
 import jaxcontract as jc
 
 FLOW = jc.Contraction(min_slope=0.1, euler_step=None, delta=-0.2)
+# The best certificate of these is far from scalar, so they take more iterations.
+LOOSER = [
+    jc.Contraction(min_slope=m, euler_step=None, delta=delta) for m, delta in [(0.1, 0), (0.5, 0.3)]
+]
 
 
 def gaussian(*shape: int, seed: int = 0) -> jax.Array:
@@ -20,19 +25,21 @@ def gaussian(*shape: int, seed: int = 0) -> jax.Array:
     )
 
 
-def cvxpy_problem(n: int):
+def cvxpy_problem(n: int, flow: jc.Contraction = FLOW):
     """The same certificate, in the same block form as the library's."""
     import cvxpy as cp
 
-    m, a, b, t = FLOW.min_slope, cp.Parameter((n, n)), cp.Variable((n, n)), cp.diag(cp.Variable(n))
+    m, a, b, t = flow.min_slope, cp.Parameter((n, n)), cp.Variable((n, n)), cp.diag(cp.Variable(n))
     centred = b + (1 + m) / 2 * t
-    block = cp.bmat([[2 * FLOW.delta * np.eye(n) + m * t, centred.T], [centred, t]])
+    block = cp.bmat([[2 * flow.delta * np.eye(n) + m * t, centred.T], [centred, t]])
     return cp.Problem(cp.Minimize(cp.sum_squares(b - a)), [block >> 0]), a, b
 
 
 def cold(data: str | None) -> None:
     header(
         "cold project",
+        "m, δ",
+        "iterations",
         "first call",
         "SCS at eps 1e-4",
         "under jit",
@@ -41,10 +48,9 @@ def cold(data: str | None) -> None:
         "× faster",
         "distance over SCS's",
     )
-    eager = functools.partial(jc.project, constraint=FLOW)
-    jitted = jax.jit(eager)
-    for n, count in [(16, 9), (64, 5), (256, 2)]:
-        problem, parameter, _ = cvxpy_problem(n)
+    for flow, (n, count) in itertools.product((FLOW, *LOOSER), [(16, 9), (64, 5), (256, 2)]):
+        eager = functools.partial(jc.project, constraint=flow)
+        jitted, (problem, parameter, _) = jax.jit(eager), cvxpy_problem(n, flow)
         jax.clear_caches()  # another section may have compiled this size
         first, results = seconds(functools.partial(eager, gaussian(n, n))), []
         for seed in range(1, count + 1):
@@ -56,14 +62,17 @@ def cold(data: str | None) -> None:
                 "eager": functools.partial(eager, matrix),
             }
             times, result = map(np.median, interleaved(calls, 9).values()), jitted(matrix)
-            assert jc.verify(result.matrix, FLOW, result.certificate)
+            assert jc.verify(result.matrix, flow, result.certificate)
             gap = result.distance / problem.value**0.5 - 1
-            results.append((problem.solver_stats.solve_time, gap, *times))
-        theirs, gaps, *ours = np.array(results).T
+            results.append(
+                (problem.solver_stats.solve_time, gap, result.stats["num_steps"], *times)
+            )
+        theirs, gaps, steps, *ours = np.array(results).T
         cells = [
             cell for t in ours for cell in (duration(np.median(t)), f"{np.median(theirs / t):.0f}")
         ]
-        row(f"n = {n}", duration(first), duration(np.median(theirs)), *cells, f"{gaps.max():.3%}")
+        case = f"n = {n}", f"{flow.min_slope:g}, {flow.delta:g}", f"{np.median(steps):.0f}"
+        row(*case, duration(first), duration(np.median(theirs)), *cells, f"{gaps.max():.3%}")
 
 
 def batched(data: str | None) -> None:
