@@ -16,7 +16,10 @@ def over_leading_axes(function: Callable[..., _Result], count: int) -> Callable[
 
 
 def in_turn_on_a_cpu(function: Callable[..., _Result]) -> Callable[..., _Result]:
-    """Under `vmap`, a CPU takes one matrix at a time, since lockstep gains LAPACK little."""
+    """Under `vmap`, a CPU takes one matrix at a time.
+
+    Lockstep gains LAPACK little, and it risks the hang that `without_deadlock` describes.
+    """
     is_cpu = jax.default_backend() == "cpu"
     return jax.custom_batching.sequential_vmap(function) if is_cpu else function
 

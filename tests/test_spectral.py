@@ -2,8 +2,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from cases import with_spectrum
+from cases import gaussian, with_spectrum
 
+from jaxcontract._spectral.basics import eigh
 from jaxcontract._spectral.cholesky import is_positive_definite
 from jaxcontract._spectral.positive_part import positive_part
 
@@ -32,3 +33,17 @@ def test_positive_definite_test(n):
             broken = good.copy()
             broken[i, j] = broken[j, i] = bad
             assert not check(broken)
+
+
+def test_a_batch_of_eigendecompositions_has_the_right_derivative(x64):
+    matrices, direction, weights = gaussian(3, 2, 5, 5).astype(float)
+
+    def loss(matrices, decompose):
+        values, vectors = decompose((matrices + matrices.mT) / 2)
+        return (values**3).sum() + (weights * vectors**2).sum()
+
+    ends = [loss(matrices + step * direction, np.linalg.eigh) for step in (1e-6, -1e-6)]
+    slope = np.sum(jax.grad(loss)(matrices, jax.vmap(eigh)) * direction)
+    assert float(slope) == pytest.approx((ends[0] - ends[1]) / 2e-6, rel=1e-6)
+    # Repeated eigenvalues spoil only the derivative of the vectors.
+    np.testing.assert_allclose(jax.grad(lambda x: eigh(x)[0].sum())(jnp.eye(3)), np.eye(3))
