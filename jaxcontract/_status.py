@@ -41,17 +41,20 @@ class Status(eqx.Enumeration):
     )
 
 
-_ADMISSIBLE = Status.successful, Status.max_steps_reached
-
-
 def proof_status(proved: Array) -> Status:
     """The status of a matrix that would be admissible in exact arithmetic."""
     return Status.where(proved, Status.successful, Status.precision_exhausted)
 
 
+def _is_failure(codes: Any) -> Any:
+    """For a status's codes, whether they are traced or in NumPy."""
+    successful, cut_short = jax.tree.leaves((Status.successful, Status.max_steps_reached))
+    return (codes != successful) & (codes != cut_short)
+
+
 @jax.jit
 def has_failed(status: Status) -> Array:
-    return (status != _ADMISSIBLE[0]) & (status != _ADMISSIBLE[1])
+    return _is_failure(*jax.tree.leaves(status))
 
 
 def raise_on_failure(value: _Tree, status: Status) -> _Tree:
@@ -60,8 +63,8 @@ def raise_on_failure(value: _Tree, status: Status) -> _Tree:
     if isinstance(codes, jax.core.Tracer):
         return status.error_if(value, has_failed(status))
     # On the host, since another call to the device would cost a fifth of a small projection.
-    codes, admissible = np.asarray(codes), jax.tree.leaves(_ADMISSIBLE)
-    failed = (codes != admissible[0]) & (codes != admissible[1])
+    codes = np.asarray(codes)
+    failed = _is_failure(codes)
     if failed.any():
         index = tuple(int(i) for i in np.argwhere(failed)[0])
         message = Status[jax.tree.map(lambda _: np.asarray(codes[index]), status)]  # type: ignore
