@@ -7,14 +7,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
+from ._balls import CertifiedBalls
 from ._batching import in_turn_on_a_cpu, over_leading_axes
 from ._checks import as_matrices, as_number
-from ._constraint import Contraction, family_of
-from ._family import Family
+from ._constraint import Contraction, balls_of
 from ._no_derivative import first_order_only
 from ._solvers import corners
 from ._solvers.best_certificate import BestCertificate, best_certificate
-from ._spectral.basics import epsilon, largest_eigenvalue, matmul, tiny, unit_of
+from ._spectral.matrices import largest_eigenvalue, matmul
+from ._spectral.rounding import epsilon, tiny, unit_of
 from ._status import Status, raise_on_failure
 
 NUM_STARTS = 16
@@ -59,30 +60,33 @@ def finite_matrices(matrix: ArrayLike) -> Array:
 
 
 def search(
-    matrix: Array, family: Family, sharpness: float | None = None, decides: bool = False
+    matrix: Array,
+    balls: CertifiedBalls,
+    sharpness: float | None = None,
+    stop_when_clear: bool = False,
 ) -> BestCertificate:
-    """The best certificate over the whole range of `t`, whatever δ the family has."""
-    limits = family._replace(r0=jnp.zeros_like(family.r0)).certificate_range(matrix)
-    find = functools.partial(best_certificate, sharpness=sharpness, decides=decides)
-    return in_turn_on_a_cpu(find)(matrix, family, *limits)
+    """The best certificate over the whole range of `t`, whatever δ the balls has."""
+    limits = balls._replace(max_growth=jnp.zeros_like(balls.max_growth)).certificate_range(matrix)
+    find = functools.partial(best_certificate, sharpness=sharpness, stop_when_clear=decides)
+    return in_turn_on_a_cpu(find)(matrix, balls, *limits)
 
 
 @jax.custom_jvp
-def best_r0(matrix: Array, family: Family) -> tuple[Array, BestCertificate]:
-    best = search(matrix, family)
-    return family.proved_r0(matrix, best.certificate), best
+def least_growth(matrix: Array, balls: CertifiedBalls) -> tuple[Array, BestCertificate]:
+    best = search(matrix, balls)
+    return balls.proved_growth(matrix, best.certificate), best
 
 
-@best_r0.defjvp
-def _best_r0_jvp(primals: tuple, tangents: tuple) -> tuple:
-    matrix, family = first_order_only(primals)
-    r0, best = best_r0(matrix, family)
+@least_growth.defjvp
+def _least_growth_jvp(primals: tuple, tangents: tuple) -> tuple:
+    matrix, balls = first_order_only(primals)
+    max_growth, best = least_growth(matrix, balls)
     # The envelope theorem. The top eigenvalue is multiple at the best t, so it takes the dual,
     # which is most accurate from a barrier that is not pushed to the limit of the precision.
-    t, dual, _ = search(matrix, family, sharpness=epsilon(matrix) ** 0.6)
-    slope = jax.grad(lambda b: jnp.sum(dual * family.growth(b, t).matrix))(matrix)
+    t, dual, _ = search(matrix, balls, sharpness=epsilon(matrix) ** 0.6)
+    slope = jax.grad(lambda b: jnp.sum(dual * balls.growth(b, t).matrix))(matrix)
     zeros = jax.tree.map(jnp.zeros_like, best)
-    return (r0, best), (jnp.sum(slope * tangents[0]), zeros)
+    return (max_growth, best), (jnp.sum(slope * tangents[0]), zeros)
 
 
 def log_norm(matrix: ArrayLike) -> Float[Array, "*batch"]:
@@ -97,15 +101,15 @@ def log_norm(matrix: ArrayLike) -> Float[Array, "*batch"]:
 
 
 @jax.jit
-def _log_norm_bounds(matrix: Array, family: Family) -> LogNormBounds:
+def _log_norm_bounds(matrix: Array, balls: CertifiedBalls) -> LogNormBounds:
     def bound(matrix: Array) -> LogNormBounds:
         unit = unit_of(matrix)
         matrix = matrix / unit
-        upper, best = best_r0(matrix, family)
+        upper, best = least_growth(matrix, balls)
         fixed, best = jax.lax.stop_gradient((matrix, best))
-        corner = corners.worst_corner(fixed, family, best.dual, NUM_STARTS)[1]
-        lower = corners.top_pair(matrix, family, corner)[0] - corners.value_error(fixed, family)
-        slopes = corners.slopes(family, corner)
+        corner = corners.worst_corner(fixed, balls, best.dual, NUM_STARTS)[1]
+        lower = corners.top_pair(matrix, balls, corner)[0] - corners.value_error(fixed, balls)
+        slopes = corners.slopes(balls, corner)
         return LogNormBounds(lower / 2 * unit, upper / 2 * unit, slopes, best.certificate * unit)
 
     return over_leading_axes(bound, matrix.ndim - 2)(matrix)
@@ -121,36 +125,39 @@ def log_norm_bounds(matrix: ArrayLike, *, min_slope: float) -> LogNormBounds:
     """
     matrix = finite_matrices(matrix)
     any_rate = Contraction(min_slope=min_slope, euler_step=None, delta=1.0)
-    return _log_norm_bounds(matrix, family_of(any_rate, matrix.dtype))
+    return _log_norm_bounds(matrix, balls_of(any_rate, matrix.dtype))
 
 
 def _critical_slope(matrix: Array, delta: Array) -> SlopeBracket:
     unit = unit_of(matrix)
-    matrix, r0, eps = matrix / unit, 2 * delta / unit, epsilon(matrix)
-    family_at = lambda m: Family.make(m, 0.0, 0.0, r0, matrix.dtype)
+    matrix, max_growth, eps = matrix / unit, 2 * delta / unit, epsilon(matrix)
+    balls_at = lambda m: CertifiedBalls.make(m, 0.0, 0.0, max_growth, matrix.dtype)
     is_small = len(matrix) <= corners.ENUMERATION_LIMIT
 
     def raise_lower(carry: tuple) -> tuple:
         # Along the worst direction the growth is linear in m: no smaller m than its root works.
         m, _, count = carry
-        family = family_at(m)
-        dual = None if is_small else search(matrix, family, sharpness=1e-3).dual
-        corner = corners.worst_corner(matrix, family, dual, NUM_STARTS)[1]
-        value, direction = corners.top_pair(matrix, family, corner)
-        violation = value - corners.value_error(matrix, family) - r0
+        balls = balls_at(m)
+        dual = None if is_small else search(matrix, balls, sharpness=1e-3).dual
+        corner = corners.worst_corner(matrix, balls, dual, NUM_STARTS)[1]
+        value, direction = corners.top_pair(matrix, balls, corner)
+        violation = value - corners.value_error(matrix, balls) - max_growth
         fall = -2 * jnp.sum(jnp.where(corner, 0, direction * matmul(matrix, direction)))
         step = jnp.maximum(violation, 0) / (jnp.maximum(fall, 0) * (1 + 1e-3) + tiny(m))
         return m + step, (step > eps) & (m + step <= 1), count + 1
 
-    carry = (jnp.zeros_like(r0), jnp.bool_(True), jnp.int32(0))
+    carry = (jnp.zeros_like(max_growth), jnp.bool_(True), jnp.int32(0))
     lower = jax.lax.while_loop(lambda c: c[1] & (c[2] < _NEWTON_STEPS), raise_lower, carry)[0]
 
     def is_proved(m: Array) -> Array:
-        family = family_at(m)
+        balls = balls_at(m)
         if is_small:
-            worst = corners.worst_corner(matrix, family, None, NUM_STARTS)[0]
-            return worst + corners.value_error(matrix, family) <= r0
-        return family.proved_r0(matrix, search(matrix, family, decides=True).certificate) <= r0
+            worst = corners.worst_corner(matrix, balls, None, NUM_STARTS)[0]
+            return worst + corners.value_error(matrix, balls) <= max_growth
+        return (
+            balls.proved_growth(matrix, search(matrix, balls, stop_when_clear=True).certificate)
+            <= max_growth
+        )
 
     def bisect(index: Array, carry: tuple) -> tuple:
         # On the logarithm of the bracket's width, after a look at m = 1 and at the lower end.
@@ -162,7 +169,11 @@ def _critical_slope(matrix: Array, delta: Array) -> SlopeBracket:
         passing = jnp.where(proved & (index >= 2), middle, passing)
         return failing, passing, jnp.where(proved, jnp.minimum(upper, m), upper)
 
-    carry = (jnp.log(jnp.full_like(r0, eps)), jnp.zeros_like(r0), jnp.full_like(r0, jnp.inf))
+    carry = (
+        jnp.log(jnp.full_like(max_growth, eps)),
+        jnp.zeros_like(max_growth),
+        jnp.full_like(max_growth, jnp.inf),
+    )
     upper = jax.lax.fori_loop(0, 2 + _BISECTIONS, bisect, carry)[2]
     return SlopeBracket(jnp.where(lower > 1, jnp.inf, lower), upper)
 

@@ -57,6 +57,14 @@ def check_square(shape: tuple[int, ...], name: str) -> None:
         raise ValueError(f"{name} has {shape[-1]} rows, and the limit is {MAX_SIZE}.")
 
 
+def check_stack(shape: tuple[int, ...], name: str, stacked: bool) -> None:
+    if len(shape) > 2 and not stacked:
+        raise ValueError(
+            f"{name} has shape {shape}, not that of one matrix. If its leading axes are separate "
+            "layers, pass stacked=True. A convolution's kernel is no such stack: it is not covered."
+        )
+
+
 def as_matrices(value: ArrayLike, name: str = "matrix") -> Array:
     """Square matrices of float32 or float64, with any leading axes. Integers are converted."""
     check_square(np.shape(value), name)

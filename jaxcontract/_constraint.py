@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from ._balls import CertifiedBalls
 from ._checks import as_number
-from ._family import Family
 
 _LARGEST_GROWTH = 40.0  # δ·h; beyond it e^{2δh} overflows float32
 
@@ -94,7 +94,7 @@ class Contraction:
         return self
 
 
-def family_of(constraint: Contraction, dtype: DTypeLike) -> Family:
+def balls_of(constraint: Contraction, dtype: DTypeLike) -> CertifiedBalls:
     """The constraint as arrays of `dtype`, to pass to a jitted function."""
     if not isinstance(constraint, Contraction):
         raise TypeError(f"constraint must be a jaxcontract.Contraction, got {constraint!r}.")
@@ -103,10 +103,10 @@ def family_of(constraint: Contraction, dtype: DTypeLike) -> Family:
     xp: Any = np if isinstance(rate, float) else jnp
     rate = np.float64(rate) if xp is np else jnp.asarray(rate).astype(dtype)
     growth = xp.expm1(rate * h) / h if h else rate
-    r0 = (growth + leak) * (2 + h * (growth - leak))
+    max_growth = (growth + leak) * (2 + h * (growth - leak))
     if leak and (h or xp is jnp):
         # Either factor can cancel, so round down by the size of their terms.
         terms = xp.abs(growth) + leak
         error = 2 * float(jnp.finfo(rate.dtype).eps) * terms * (2 + h * terms)
-        r0 = r0 - (error if xp is np else jax.lax.stop_gradient(error))
-    return Family.make(constraint.min_slope, h, leak, r0, dtype, xp)
+        max_growth = max_growth - (error if xp is np else jax.lax.stop_gradient(error))
+    return CertifiedBalls.make(constraint.min_slope, h, leak, max_growth, dtype, xp)

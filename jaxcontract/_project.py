@@ -7,17 +7,18 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jaxtyping import Array, ArrayLike, Float
 
+from ._balls import CertifiedBalls
 from ._batching import in_turn_on_a_cpu, over_leading_axes
 from ._checks import as_matrices, check_certificate, is_diagonal
-from ._constraint import Contraction, family_of
-from ._family import Family
+from ._constraint import Contraction, balls_of
 from ._no_derivative import first_order_only, without_derivative
 from ._solvers.interface import AbstractSolver, Solution
 from ._solvers.splitting import Splitting
-from ._spectral.basics import norm, select
 from ._spectral.clip import Store, unrounded
+from ._spectral.matrices import norm
 from ._status import Status, has_failed, raise_on_failure
 
 _ONLY_DISTANCE = (
@@ -61,27 +62,27 @@ def check_solver(solver: AbstractSolver, constraint: Contraction) -> None:
     solver.check_constraint(constraint)
 
 
-def _harmless(matrix: Array, family: Family) -> tuple[Array, Family, Status]:
+def _harmless(matrix: Array, balls: CertifiedBalls) -> tuple[Array, CertifiedBalls, Status]:
     """Swap a problem that has no answer for a trivial one, so that no solver loops on it."""
-    status = Status.where(family.is_empty(), Status.empty_set, Status.successful)
+    status = Status.where(balls.is_empty(), Status.empty_set, Status.successful)
     status = Status.where(jnp.isfinite(norm(matrix)), status, Status.precision_exhausted)
     status = Status.where(jnp.all(jnp.isfinite(matrix)), status, Status.nonfinite)
-    trivial = jnp.zeros_like(matrix), family._replace(r0=jnp.ones_like(family.r0))
-    return *select(has_failed(status), trivial, (matrix, family)), status
+    trivial = jnp.zeros_like(matrix), balls._replace(max_growth=jnp.ones_like(balls.max_growth))
+    return *optax.tree.where(has_failed(status), trivial, (matrix, balls)), status
 
 
 def solve_one(
     solver: AbstractSolver,
     diagonal: bool,
     matrix: Array,
-    family: Family,
+    balls: CertifiedBalls,
     guess: Array | None,
     store: Store = unrounded,
     warm: Any = None,
 ) -> Solution:
     """Project any one matrix. A failure leaves its cause in the status, and NaN in the matrix."""
-    matrix, family, status = _harmless(matrix, family)
-    solution = solver.solve(matrix, family, diagonal, guess, store, warm)
+    matrix, balls, status = _harmless(matrix, balls)
+    solution = solver.solve(matrix, balls, diagonal, guess, store, warm)
     status = Status.where(has_failed(status), status, solution.status)
     matrix = jnp.where(has_failed(status), jnp.nan, solution.matrix)
     return solution._replace(matrix=matrix, status=status)
@@ -89,10 +90,14 @@ def solve_one(
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _differentiable(
-    solver: AbstractSolver, diagonal: bool, matrix: Array, family: Family, guess: Array | None
+    solver: AbstractSolver,
+    diagonal: bool,
+    matrix: Array,
+    balls: CertifiedBalls,
+    guess: Array | None,
 ) -> tuple[Array, Array, Solution]:
     solve = in_turn_on_a_cpu(lambda *problem: solve_one(solver, diagonal, *problem))
-    solution = solve(matrix, family, guess)
+    solution = solve(matrix, balls, guess)
     return solution.matrix, norm(solution.matrix - matrix), solution
 
 
@@ -103,12 +108,14 @@ def _differentiable_jvp(
     primals = first_order_only(primals)
     outputs = _differentiable(solver, diagonal, *primals)
     solution = outputs[2]
-    matrix, family, _ = _harmless(*primals[:2])
+    matrix, balls, _ = _harmless(*primals[:2])
     failed = has_failed(solution.status)
     # A failed solve is differentiated as if nothing had moved, and then made NaN.
     usable = solution._replace(matrix=jnp.where(failed, matrix, solution.matrix))
-    results = solver.tangents(matrix, family, diagonal, usable, (tangents[0], tangents[1].r0))
-    poison = jnp.where(failed, jnp.nan, jnp.ones_like(family.r0))
+    results = solver.tangents(
+        matrix, balls, diagonal, usable, (tangents[0], tangents[1].max_growth)
+    )
+    poison = jnp.where(failed, jnp.nan, jnp.ones_like(balls.max_growth))
     zeros = jax.tree.map(jax.custom_derivatives.zero_from_primal, solution)
     return outputs, (*(poison * result for result in results), zeros)
 
@@ -117,10 +124,10 @@ def _differentiable_jvp(
 def _project(
     solver: AbstractSolver, diagonal: bool, matrix: Array, numbers: Array, guess: Array | None
 ) -> Projection:
-    family = Family(*numbers)
+    balls = CertifiedBalls(*numbers)
 
     def project_one(matrix: Array, guess: Array | None) -> Projection:
-        nearest, distance, solution = _differentiable(solver, diagonal, matrix, family, guess)
+        nearest, distance, solution = _differentiable(solver, diagonal, matrix, balls, guess)
         return Projection(
             nearest,
             distance,
@@ -164,13 +171,13 @@ def project(
         True
     """
     matrix = as_matrices(matrix)
-    family = family_of(constraint, matrix.dtype)
+    balls = balls_of(constraint, matrix.dtype)
     check_solver(solver, constraint)
     guess = None
     if certificate is not None:
         guess = jnp.asarray(certificate, matrix.dtype)
         check_certificate(guess.shape, matrix.shape)
     # One array reaches the device faster than seven scalars.
-    numbers = (np if isinstance(family.r0, np.generic) else jnp).asarray(family)
+    numbers = (np if isinstance(balls.max_growth, np.generic) else jnp).asarray(balls)
     result = _project(solver, is_diagonal(perturbation), matrix, numbers, guess)
     return raise_on_failure(result, result.status) if throw else result

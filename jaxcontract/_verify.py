@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
+from ._balls import CertifiedBalls
 from ._bounds import NUM_STARTS, search
 from ._checks import check_certificate, check_square
-from ._constraint import Contraction, family_of
-from ._family import Family
+from ._constraint import Contraction, balls_of
 from ._solvers import corners
-from ._spectral.basics import unit_of
+from ._spectral.rounding import unit_of
 
 _THOROUGH_LIMIT = 256  # above this size the search stops once the verdict is clear
 _LARGEST_ENTRY = 1e100
@@ -49,39 +49,41 @@ class Verdict:
 
 
 @jax.jit
-def _check(matrix: Array, family: Family, t: Array) -> tuple[Array, Array]:
+def _check(matrix: Array, balls: CertifiedBalls, t: Array) -> tuple[Array, Array]:
     # Half a margin: `project` in float64 had a whole one, by arithmetic that may round otherwise.
-    return family.proves(matrix, t, 0.5), family.proved_r0(matrix, t)
+    return balls.proves(matrix, t, 0.5), balls.proved_growth(matrix, t)
 
 
 @jax.jit
-def _search(matrix: Array, family: Family) -> Any:
-    return search(matrix, family, decides=len(matrix) > _THOROUGH_LIMIT)
+def _search(matrix: Array, balls: CertifiedBalls) -> Any:
+    return search(matrix, balls, stop_when_clear=len(matrix) > _THOROUGH_LIMIT)
 
 
 @functools.partial(jax.jit, static_argnums=3)
-def _bracket(matrix: Array, family: Family, dual: Array | None, starts: int, upper: Array) -> tuple:
-    value, corner = corners.worst_corner(matrix, family, dual, starts)
-    error = corners.value_error(matrix, family)
+def _bracket(
+    matrix: Array, balls: CertifiedBalls, dual: Array | None, starts: int, upper: Array
+) -> tuple:
+    value, corner = corners.worst_corner(matrix, balls, dual, starts)
+    error = corners.value_error(matrix, balls)
     # With one corner, or all corners equal, any search is an enumeration.
-    is_exact = (len(matrix) <= corners.ENUMERATION_LIMIT) | (family.r == 0) | jnp.all(matrix == 0)
+    is_exact = (len(matrix) <= corners.ENUMERATION_LIMIT) | (balls.r == 0) | jnp.all(matrix == 0)
     upper = jnp.where(is_exact, jnp.minimum(upper, value + error), upper)
-    return family.rate(value - error, -1), family.rate(upper), upper <= family.r0, corner
+    return balls.rate(value - error, -1), balls.rate(upper), upper <= balls.max_growth, corner
 
 
 def _verify_one(matrix: np.ndarray, constraint: Contraction, t: np.ndarray | None) -> Verdict:
     unit = float(unit_of(jnp.asarray(matrix)))
-    scaled, family = jnp.asarray(matrix / unit), family_of(constraint, jnp.float64)
-    family = family.rescaled(jnp.asarray(unit))
-    proved, r0, dual = False, np.inf, None
+    scaled, balls = jnp.asarray(matrix / unit), balls_of(constraint, jnp.float64)
+    balls = balls.rescaled(jnp.asarray(unit))
+    proved, max_growth, dual = False, np.inf, None
     if t is not None:
-        proved, r0 = _check(scaled, family, t / unit)
+        proved, max_growth = _check(scaled, balls, t / unit)
     if not proved:
-        found, dual, _ = _search(scaled, family)
-        proved, found_r0 = _check(scaled, family, found)
-        r0 = min(r0, found_r0)
+        found, dual, _ = _search(scaled, balls)
+        proved, found_growth = _check(scaled, balls, found)
+        max_growth = min(max_growth, found_growth)
     starts = NUM_STARTS if dual is not None and len(matrix) <= _THOROUGH_LIMIT else 2
-    lower, upper, fits, corner = _bracket(scaled, family, dual, starts, jnp.float64(r0))
+    lower, upper, fits, corner = _bracket(scaled, balls, dual, starts, jnp.float64(max_growth))
     upper = float(upper) * unit
     if proved or fits:
         upper = min(upper, constraint.delta)

@@ -7,7 +7,7 @@ import pytest
 from cases import CONSTRAINTS, gaussian, name
 from oracles import hard_matrices
 
-from jaxcontract._constraint import family_of
+from jaxcontract._constraint import balls_of
 from jaxcontract._solvers.lift import Problem
 from jaxcontract._solvers.start import scalar_certificate
 from jaxcontract._solvers.tracking import _slopes
@@ -30,15 +30,15 @@ def ball(c, t):
 
 def test_slopes_match_finite_differences(c):
     matrix, normal = gaussian(2, 5, 5).astype(float)
-    family = family_of(c, jnp.float64)
-    low, high = map(float, family.certificate_range(jnp.asarray(matrix)))
+    balls = balls_of(c, jnp.float64)
+    low, high = map(float, balls.certificate_range(jnp.asarray(matrix)))
     t = low + min(high - low, 10) * np.linspace(0.1, 0.9, 5)
 
     def inner_product(matrix, t):
         left, right, centre = ball(c, t)
         return np.sum(normal * (matrix - np.diag(centre)) / np.sqrt(np.outer(left, right)))
 
-    by_diagonal, by_t = jax.jit(_slopes)(family, matrix, t, normal)
+    by_diagonal, by_t = jax.jit(_slopes)(balls, matrix, t, normal)
     for i, step in enumerate(1e-6 * np.eye(5)):
         moved = [inner_product(matrix + sign * np.diag(step), t) for sign in (1, -1)]
         assert float(by_diagonal[i]) == pytest.approx((moved[0] - moved[1]) / 2e-6, abs=1e-6)
@@ -52,10 +52,10 @@ def test_the_start_is_nearly_the_nearest_scalar_ball(c):
         values = np.linalg.svd(matrix - centre * np.eye(len(matrix)), compute_uv=False)
         return np.linalg.norm(np.maximum(values - np.sqrt(left * right), 0))
 
-    family = jax.tree.map(jnp.asarray, family_of(c, jnp.float64))
+    balls = jax.tree.map(jnp.asarray, balls_of(c, jnp.float64))
     for matrix in hard_matrices(8).values():
-        low, high = family.certificate_range(jnp.asarray(matrix, float))
-        found = start(Problem(jnp.asarray(matrix, float), family, low, high, 0 * low), False)[0]
+        low, high = balls.certificate_range(jnp.asarray(matrix, float))
+        found = start(Problem(jnp.asarray(matrix, float), balls, low, high, 0 * low), False)[0]
         grid = float(low) + np.geomspace(1e-5, min(float(high - low), 1e5), 400)
         best = min(distance(matrix, t) for t in grid)
         assert distance(matrix, float(found)) <= 1.01 * best + 0.01 * np.linalg.norm(matrix) + 1e-4

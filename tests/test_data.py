@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from jaxcontract.experiments._data import load_data
+from jaxcontract.experiments._datasets.load import load_data
 from jaxcontract.experiments._extras import require
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (9, 4, 5), np.uint8)

@@ -7,9 +7,9 @@ import pytest
 import scipy.io
 import scipy.sparse
 
-from jaxcontract.experiments._atomic import atomic_write
-from jaxcontract.experiments._matrix_files import MAX_SIZE, WRITERS, read_matrix, write_matrix
-from jaxcontract.experiments._matrix_limits import MAX_TEXT_BYTES
+from jaxcontract.experiments._files.atomic import atomic_write
+from jaxcontract.experiments._files.matrices import MAX_SIZE, WRITERS, read_matrix, write_matrix
+from jaxcontract.experiments._files.matrix_limits import MAX_TEXT_BYTES
 
 A = np.array([[-1.5, 2.0, 0.25], [0.0, -3.0, 1e-7], [4.0, 1234.5, -6.0]])
 SMALL = [[-1.5, 2], [0.25, -3]]

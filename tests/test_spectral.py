@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from cases import gaussian, with_spectrum
 
-from jaxcontract._spectral.basics import eigh
 from jaxcontract._spectral.cholesky import is_positive_definite
+from jaxcontract._spectral.matrices import eigh
 from jaxcontract._spectral.positive_part import positive_part
 
 

@@ -8,8 +8,8 @@ import jax
 from .._transforms.params import verify_params
 from .._verify import verify
 from ..experiments import load
-from ..experiments._matrix_files import read_matrix
-from ..experiments._model_files import is_model_file
+from ..experiments._files.matrices import read_matrix
+from ..experiments._files.models import is_model_file
 from .common import (
     EXIT_STATUS,
     constraint_from,

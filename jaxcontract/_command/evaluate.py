@@ -5,8 +5,8 @@ import sys
 
 from ..experiments import evaluate, load, load_data
 from ..experiments._extras import require
-from ..experiments._model_files import model_path
-from ..experiments._plots import METHOD_NAMES, plot_accuracy
+from ..experiments._files.models import model_path
+from ..experiments._plots.accuracy import METHOD_NAMES, plot_accuracy
 from .common import print_json
 
 

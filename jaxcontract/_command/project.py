@@ -8,7 +8,7 @@ import jax
 from .._project import project
 from .._status import Status
 from .._verify import verify
-from ..experiments._matrix_files import check_writable, read_matrix, write_matrix
+from ..experiments._files.matrices import check_writable, read_matrix, write_matrix
 from .common import EXIT_STATUS, constraint_from, verdict_text
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from .._models.lipschitz import lipschitz_bound
 from .._transforms.params import verify_params
 from ..experiments import RECIPES, attacked_accuracy, certified_accuracy, fgsm, load_data, train
+from ..experiments._classification.training import check_free
 from ..experiments._extras import require
-from ..experiments._training import check_free
 from .common import EXIT_STATUS, outward, print_verdicts
 
 _ATTACK_SIZE, _RADIUS = 0.06, 1.0

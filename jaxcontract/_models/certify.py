@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from .._spectral.basics import norm as length
-from .._spectral.basics import rounding, tiny
+from .._spectral.matrices import norm as length
+from .._spectral.rounding import rounding, tiny
 from .classifier import Classifier
 
 

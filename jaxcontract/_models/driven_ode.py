@@ -13,7 +13,8 @@ from .._batching import over_leading_axes
 from .._checks import as_count, as_number, as_positive
 from .._nodes import Contractive, matrix_of
 from .._project import project
-from .._spectral.basics import epsilon, scale
+from .._spectral.matrices import scale
+from .._spectral.rounding import epsilon
 from .activations import AbstractActivation, Tanh
 from .euler import euler_steps
 from .lipschitz import AbstractModel, norm_bound, rounded_up

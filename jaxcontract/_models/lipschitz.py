@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._checks import check_precision
-from .._spectral.basics import epsilon, gram, largest_eigenvalue, rounding, tiny
+from .._spectral.matrices import gram, largest_eigenvalue
+from .._spectral.rounding import epsilon, rounding, tiny
 
 
 class AbstractModel(eqx.Module):

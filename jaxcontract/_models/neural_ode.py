@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import optimistix as optx
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from .._bounds import best_r0
+from .._balls import CertifiedBalls
+from .._bounds import least_growth
 from .._checks import as_count, as_number, as_positive, check_precision, check_square
-from .._constraint import Contraction, family_of
-from .._family import Family
+from .._constraint import Contraction, balls_of
 from .._nodes import Contractive, matrix_of
-from .._spectral.basics import add_diagonal, epsilon, norm
+from .._spectral.matrices import add_diagonal, norm
+from .._spectral.rounding import epsilon
 from .._status import Status, proof_status, raise_on_failure
 from .activations import AbstractActivation, SmoothLeakyReLU, check_activation
 from .euler import euler_steps
@@ -27,15 +28,15 @@ _START_FILL = 0.9  # of the ball's radius
 
 @jax.jit
 def _inside_a_large_ball(
-    rotation: Array, family: Family, step: float
+    rotation: Array, balls: CertifiedBalls, step: float
 ) -> tuple[Array, Array, Status]:
-    least = jnp.where(family.r0 < 0, -family.r0 / (family.alpha**2 * family.m), 0)
+    least = jnp.where(balls.max_growth < 0, -balls.max_growth / (balls.alpha**2 * balls.m), 0)
     t = jnp.maximum(_START_CERTIFICATE / step, 2 * least)
-    t = jnp.where(family.h > 0, jnp.minimum(t, family.widest_certificate(rotation)), t)
-    matrix = add_diagonal(_START_FILL * family.radius(t) * rotation, -family.centre_slope * t)
+    t = jnp.where(balls.h > 0, jnp.minimum(t, balls.widest_certificate(rotation)), t)
+    matrix = add_diagonal(_START_FILL * balls.radius(t) * rotation, -balls.centre_slope * t)
     t = jnp.full(len(matrix), t)
     # The fill leaves room for rounding, so this only asks whether the dtype can hold the ball.
-    return matrix, t, proof_status(family.proves(matrix, t, margins=0.0))
+    return matrix, t, proof_status(balls.proves(matrix, t, margins=0.0))
 
 
 def _initial_weight(
@@ -43,7 +44,7 @@ def _initial_weight(
 ) -> Contractive:
     """A random rotation about the centre of a large ball."""
     rotation = jax.random.orthogonal(key, width)
-    matrix, t, status = _inside_a_large_ball(rotation, family_of(constraint, rotation.dtype), step)
+    matrix, t, status = _inside_a_large_ball(rotation, balls_of(constraint, rotation.dtype), step)
     return Contractive(raise_on_failure(matrix, status), t, constraint)
 
 
@@ -219,10 +220,10 @@ class NeuralODE(AbstractModel):
         matrix = matrix_of(self.weight)
         check_precision(matrix, "The block's weight")
         step = self.step if self._is_euler else 0.0
-        family = Family.make(self.activation.min_slope, step, self.leak, 0.0, matrix.dtype)
+        balls = CertifiedBalls.make(self.activation.min_slope, step, self.leak, 0.0, matrix.dtype)
         if isinstance(self.weight, Contractive):
-            return family.rate(family.proved_r0(matrix, self.weight.certificate))
-        return family.rate(best_r0(matrix, family)[0])
+            return balls.rate(balls.proved_growth(matrix, self.weight.certificate))
+        return balls.rate(least_growth(matrix, balls)[0])
 
     def _lipschitz_bound(self) -> Float[Array, ""]:
         exponent = self._proved_rate() * self.t1

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._checks import as_count, as_positive
 from .._nodes import NormCapped
-from .._spectral.basics import rounding
+from .._spectral.rounding import rounding
 from .activations import AbstractActivation, ReLU, check_activation
 from .euler import euler_steps
 from .lipschitz import AbstractModel, norm_bound, rounded_up

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from .._spectral.basics import epsilon, matmul, norm, tiny
+from .._spectral.matrices import matmul, norm
+from .._spectral.rounding import epsilon, tiny
 
 _MEMORY = 8
 _RIDGE = 1e-5

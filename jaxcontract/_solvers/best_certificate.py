@@ -9,10 +9,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jaxtyping import Array, ArrayLike, Float
 
-from .._family import Family
-from .._spectral.basics import add_diagonal, compose, eigh, epsilon, matmul, select, tiny
+from .._balls import CertifiedBalls
+from .._spectral.matrices import add_diagonal, compose, eigh, matmul
+from .._spectral.rounding import epsilon, tiny
 
 _MAX_STEPS = 150
 _SHRINK = 6.0  # of μ, once Newton's method has nearly settled
@@ -46,27 +48,27 @@ def _smoothed(values: Array, mu: Array) -> tuple[Array, Array]:
 
 def best_certificate(
     matrix: Float[Array, "n n"],
-    family: Family,
+    balls: CertifiedBalls,
     low: ArrayLike,
     high: ArrayLike,
     *,
     sharpness: float | None = None,
-    decides: bool = False,
+    stop_when_clear: bool = False,
 ) -> BestCertificate:
     """Minimise the proved `R₀` over `low ≤ t ≤ high`, to a relative accuracy of `sharpness`.
 
-    With `decides`, stop as soon as it is clear on which side of `family.r0` the minimum lies.
+    With `stop_when_clear`, stop as soon as it is clear on which side of `balls.max_growth` the minimum lies.
     """
-    eps, bend = epsilon(matrix), family.c**2 * family.h
-    rising = family.r * add_diagonal(family.c * family.h * matrix, family.alpha)
-    bounds = [jnp.log(t / (1 - bend * t)) for t in (low, high)]
+    eps, narrowing = epsilon(matrix), balls.c**2 * balls.h
+    rising = balls.r * add_diagonal(balls.c * balls.h * matrix, balls.alpha)
+    bounds = [jnp.log(t / (1 - narrowing * t)) for t in (low, high)]
 
     def certificate(log_g: Array) -> Array:
-        return jnp.clip(1 / (jnp.exp(-log_g) + bend), low, high)
+        return jnp.clip(1 / (jnp.exp(-log_g) + narrowing), low, high)
 
     def evaluate(log_g: Array) -> _Point:
         log_g = jnp.clip(jnp.nan_to_num(log_g), *bounds)
-        return _Point(log_g, *eigh(family.growth(matrix, certificate(log_g)).matrix))
+        return _Point(log_g, *eigh(balls.growth(matrix, certificate(log_g)).matrix))
 
     def newton(point: _Point, mu: Array) -> tuple[Array, Array]:
         """The Newton step and its squared decrement."""
@@ -105,9 +107,11 @@ def best_certificate(
         is_stuck = damping < 1e-4
         # Rounding in the eigenvalues limits how small the decrement can get.
         done = (mu <= last_mu) & ((decrement < (10 * eps * size / mu) ** 2) | is_stuck)
-        point = select(accepted, trial, point)
-        if decides:
-            done |= (floor > family.r0) | (point.values[-1] < family.r0 - 1e4 * eps * size)
+        point = optax.tree.where(accepted, trial, point)
+        if stop_when_clear:
+            done |= (floor > balls.max_growth) | (
+                point.values[-1] < balls.max_growth - 1e4 * eps * size
+            )
         is_settled = (decrement < 1) | is_stuck
         mu = jnp.where(is_settled, jnp.maximum(mu / _SHRINK, last_mu), mu)
         damping = jnp.where(

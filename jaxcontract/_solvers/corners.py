@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from .._family import Family
-from .._spectral.basics import eigh, epsilon, matmul, norm, rounding, sym, transpose_matmul
+from .._balls import CertifiedBalls
+from .._spectral.matrices import eigh, matmul, norm, sym, transpose_matmul
+from .._spectral.rounding import epsilon, rounding
 
 ENUMERATION_LIMIT = 14  # 2¹⁴ small eigenvalue problems take a quarter of a second
 _MAX_ASCENT_STEPS = 30
@@ -18,33 +19,35 @@ _SAMPLES = 256
 Corners = Bool[Array, "count n"]
 
 
-def slopes(family: Family, corner: Bool[Array, "*count n"]) -> Float[Array, "*count n"]:
-    return jnp.where(corner, 1, family.m)
+def slopes(balls: CertifiedBalls, corner: Bool[Array, "*count n"]) -> Float[Array, "*count n"]:
+    return jnp.where(corner, 1, balls.m)
 
 
-def _growth(matrix: Array, family: Family, corner: Array) -> Float[Array, "n n"]:
-    scaled = slopes(family, corner)[:, None] * matrix
-    return 2 * family.alpha * sym(scaled) + family.h * transpose_matmul(scaled, scaled)
+def _growth(matrix: Array, balls: CertifiedBalls, corner: Array) -> Float[Array, "n n"]:
+    scaled = slopes(balls, corner)[:, None] * matrix
+    return 2 * balls.alpha * sym(scaled) + balls.h * transpose_matmul(scaled, scaled)
 
 
-def value_error(matrix: Array, family: Family) -> Float[Array, ""]:
+def value_error(matrix: Array, balls: CertifiedBalls) -> Float[Array, ""]:
     """A bound on the rounding error in the value of any corner."""
     # At m = 1 the product with D is exact, and the skew part cancels exactly.
-    linear = jnp.where(family.r == 0, norm(sym(matrix)), norm(matrix))
+    linear = jnp.where(balls.r == 0, norm(sym(matrix)), norm(matrix))
     return (rounding(matrix) / len(matrix) ** 0.5 + 4 * epsilon(matrix)) * (
-        2 * jnp.abs(family.alpha) * linear + family.h * norm(matrix) ** 2
+        2 * jnp.abs(balls.alpha) * linear + balls.h * norm(matrix) ** 2
     )
 
 
-def top_pair(matrix: Array, family: Family, corner: Array) -> tuple[Array, Float[Array, " n"]]:
-    values, vectors = eigh(_growth(matrix, family, corner))
+def top_pair(
+    matrix: Array, balls: CertifiedBalls, corner: Array
+) -> tuple[Array, Float[Array, " n"]]:
+    values, vectors = eigh(_growth(matrix, balls, corner))
     return values[-1], vectors[:, -1]
 
 
-def worst_for(matrix: Array, family: Family, directions: Float[Array, "*count n"]) -> Array:
+def worst_for(matrix: Array, balls: CertifiedBalls, directions: Float[Array, "*count n"]) -> Array:
     """The corner that makes a direction grow fastest."""
     images = matmul(directions, matrix.T)
-    return images * (family.alpha * directions + family.c * family.h * images) > 0
+    return images * (balls.alpha * directions + balls.c * balls.h * images) > 0
 
 
 def all_corners(n: int) -> Corners:
@@ -58,23 +61,25 @@ def positions(corners: Corners) -> Int[Array, " count"]:
     return jnp.sum(corners.astype(jnp.int32) << bits, axis=1)
 
 
-def enumerate_corners(matrix: Array, family: Family) -> tuple[Float[Array, " count"], Corners]:
+def enumerate_corners(
+    matrix: Array, balls: CertifiedBalls
+) -> tuple[Float[Array, " count"], Corners]:
     corners = all_corners(len(matrix))
-    return jax.vmap(lambda corner: top_pair(matrix, family, corner)[0])(corners), corners
+    return jax.vmap(lambda corner: top_pair(matrix, balls, corner)[0])(corners), corners
 
 
 def ascend(
-    matrix: Array, family: Family, starts: Corners
+    matrix: Array, balls: CertifiedBalls, starts: Corners
 ) -> tuple[Float[Array, " count"], Corners]:
     """From each start, alternate the top eigenvector and its worst corner until they agree."""
 
     def body(carry: tuple) -> tuple:
         _, _, corner, count = carry
-        value, direction = top_pair(matrix, family, corner)
-        return value, corner, worst_for(matrix, family, direction), count + 1
+        value, direction = top_pair(matrix, balls, corner)
+        return value, corner, worst_for(matrix, balls, direction), count + 1
 
     def climb(start: Array) -> tuple[Array, Array]:
-        carry = (jnp.zeros_like(family.m), ~start, start, jnp.int32(0))
+        carry = (jnp.zeros_like(balls.m), ~start, start, jnp.int32(0))
         is_moving = lambda c: jnp.any(c[1] != c[2]) & (c[3] < _MAX_ASCENT_STEPS)
         return jax.lax.while_loop(is_moving, body, carry)[:2]
 
@@ -82,7 +87,7 @@ def ascend(
 
 
 def worst_corner(
-    matrix: Array, family: Family, dual: Array | None, num_starts: int
+    matrix: Array, balls: CertifiedBalls, dual: Array | None, num_starts: int
 ) -> tuple[Float[Array, ""], Bool[Array, " n"]]:
     """The worst corner at small sizes. Above them, the worst that ascent finds.
 
@@ -90,15 +95,15 @@ def worst_corner(
     certificate's `dual` when there is one, since that is where the proof is tight.
     """
     if len(matrix) <= ENUMERATION_LIMIT:
-        values, corners = enumerate_corners(matrix, family)
+        values, corners = enumerate_corners(matrix, balls)
     else:
         directions = jax.random.normal(jax.random.key(0), (_SAMPLES, len(matrix)), matrix.dtype)
         if dual is not None:
             directions = matmul(directions, dual)
-        corners = worst_for(matrix, family, directions)
-        images = slopes(family, corners) * matmul(directions, matrix.T)
-        growth = jnp.sum(images * (2 * family.alpha * directions + family.h * images), axis=1)
+        corners = worst_for(matrix, balls, directions)
+        images = slopes(balls, corners) * matmul(directions, matrix.T)
+        growth = jnp.sum(images * (2 * balls.alpha * directions + balls.h * images), axis=1)
         best = jax.lax.top_k(growth / jnp.sum(directions**2, axis=1), num_starts)[1]
-        values, corners = ascend(matrix, family, corners[best])
+        values, corners = ascend(matrix, balls, corners[best])
     index = jnp.argmax(values)
     return values[index], corners[index]

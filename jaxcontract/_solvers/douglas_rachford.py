@@ -6,8 +6,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from .._spectral.basics import epsilon, norm, rarely, scale, tiny
+from .._control_flow import rarely
+from .._spectral.matrices import norm, scale
 from .._spectral.psd import project_psd
+from .._spectral.rounding import epsilon, tiny
 from .anderson import Anderson
 from .lift import Lift, Point, Problem
 
@@ -67,7 +69,7 @@ def blank(problem: Problem, t: Array) -> Iterate:
 
 def tolerance(problem: Problem, point: Point, rtol: float, atol: float) -> Array:
     """The error allowed in `point.matrix`."""
-    size = norm(problem.target) + jnp.abs(problem.family.r0) + problem.low * problem.family.r
+    size = norm(problem.target) + jnp.abs(problem.balls.max_growth) + problem.low * problem.balls.r
     return rtol * norm(point.matrix - problem.target) + max(atol, 8 * epsilon(size)) * size
 
 

@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from .._balls import CertifiedBalls
 from .._checks import as_count, as_positive
 from .._constraint import Contraction
-from .._family import Family
-from .._spectral.basics import add_diagonal, epsilon, norm, rounding, tiny, unit_of
 from .._spectral.clip import Store, spare_margins
+from .._spectral.matrices import add_diagonal, norm
+from .._spectral.rounding import epsilon, rounding, tiny, unit_of
 from .._status import Status, has_failed
 from . import corners
 from .interface import AbstractSolver, Solution
@@ -42,7 +43,7 @@ def _is_small(matrix: Array) -> bool:
 
 
 def _worst_corners(
-    matrix: Array, family: Family, known: corners.Corners, seed: Array
+    matrix: Array, balls: CertifiedBalls, known: corners.Corners, seed: Array
 ) -> corners.Corners:
     """Swap the least violated known corners for the worst of all, or of those that ascent finds.
 
@@ -53,26 +54,31 @@ def _worst_corners(
     num_new = len(known) // 4
     worst_known = lambda values: known[jax.lax.top_k(values, len(known) - num_new)[1]]
     if _is_small(matrix):
-        values, found = corners.enumerate_corners(matrix, family)
+        values, found = corners.enumerate_corners(matrix, balls)
         kept = worst_known(values[corners.positions(known)])
     else:
-        kept = worst_known(jax.vmap(lambda d: corners.top_pair(matrix, family, d)[0])(known))
+        kept = worst_known(jax.vmap(lambda d: corners.top_pair(matrix, balls, d)[0])(known))
         fresh = jax.random.bernoulli(jax.random.key(seed), shape=(num_new, len(matrix)))
-        values, found = corners.ascend(matrix, family, jnp.concatenate([kept[:1], fresh]))
+        values, found = corners.ascend(matrix, balls, jnp.concatenate([kept[:1], fresh]))
     is_known = jnp.any(jnp.all(found[:, None] == kept[None], axis=-1), axis=1)
     new = found[jax.lax.top_k(jnp.where(is_known, -jnp.inf, values), num_new)[1]]
     return jnp.concatenate([kept, new])
 
 
-def _shifted(matrix: Array, family: Family, store: Store) -> tuple[Array, Bool[Array, ""]]:
+def _shifted(matrix: Array, balls: CertifiedBalls, store: Store) -> tuple[Array, Bool[Array, ""]]:
     """`B - sI` for about the least `s` at which every corner passes. For small matrices."""
 
     def examined(matrix: Array, count: Array) -> tuple:
-        value, corner = corners.worst_corner(matrix, family, None, 1)
-        spare = spare_margins(matrix) * corners.value_error(matrix, family)
-        direction = corners.top_pair(matrix, family, corner)[1]
-        fall = 2 * jnp.sum(corners.slopes(family, corner) * direction**2) + epsilon(matrix)
-        return matrix, value + spare / 2 <= family.r0, (value + spare - family.r0) / fall, count
+        value, corner = corners.worst_corner(matrix, balls, None, 1)
+        spare = spare_margins(matrix) * corners.value_error(matrix, balls)
+        direction = corners.top_pair(matrix, balls, corner)[1]
+        fall = 2 * jnp.sum(corners.slopes(balls, corner) * direction**2) + epsilon(matrix)
+        return (
+            matrix,
+            value + spare / 2 <= balls.max_growth,
+            (value + spare - balls.max_growth) / fall,
+            count,
+        )
 
     def shift(carry: tuple) -> tuple:
         return examined(store(add_diagonal(carry[0], -1.02 * carry[2])), carry[3] + 1)
@@ -128,17 +134,19 @@ class GradientFlow(AbstractSolver):
     def warm_start(self, solution: Solution) -> tuple[Array, Array]:
         return solution.state.direction, solution.state.working_set
 
-    def _find_zero(self, matrix: Array, family: Family, diagonal: bool, warm: tuple) -> _Level:
-        delta, perturbation = family.r0 / 2, "diagonal" if diagonal else "full"
+    def _find_zero(
+        self, matrix: Array, balls: CertifiedBalls, diagonal: bool, warm: tuple
+    ) -> _Level:
+        delta, perturbation = balls.max_growth / 2, "diagonal" if diagonal else "full"
         rtol = self.rtol or (2e-4 if _is_small(matrix) else 2e-2)
         noise = rounding(matrix) * (norm(matrix) + jnp.abs(delta))
 
         def step(level: _Level) -> _Level:
             eps = level.epsilon
             known = _worst_corners(
-                matrix + eps * level.direction, family, level.working_set, level.num_steps
+                matrix + eps * level.direction, balls, level.working_set, level.num_steps
             )
-            slopes = corners.slopes(family, known)
+            slopes = corners.slopes(balls, known)
             # At ε = 0 nothing depends on E, and the best direction is simply -G.
             flow = integrate(
                 level.direction, matrix, eps, slopes, delta, perturbation=perturbation,
@@ -176,21 +184,21 @@ class GradientFlow(AbstractSolver):
     def solve(
         self,
         matrix: Array,
-        family: Family,
+        balls: CertifiedBalls,
         diagonal: bool,
         guess: Array | None,
         store: Store,
         warm: Any,
     ) -> Solution:
-        unit = unit_of(jnp.abs(matrix) + jnp.abs(family.r0))
+        unit = unit_of(jnp.abs(matrix) + jnp.abs(balls.max_growth))
         warm = self.cold_start(matrix) if warm is None else warm
-        level = self._find_zero(matrix / unit, family.rescaled(unit), diagonal, warm)
+        level = self._find_zero(matrix / unit, balls.rescaled(unit), diagonal, warm)
         direction = level.direction / (norm(level.direction) + tiny(matrix))
         outside = matrix + level.epsilon * unit * direction
 
-        nearest, t, status, _, _ = Splitting().solve(outside, family, diagonal, guess, store, None)
+        nearest, t, status, _, _ = Splitting().solve(outside, balls, diagonal, guess, store, None)
         if _is_small(matrix):
-            shifted, passes = _shifted(outside, family, store)
+            shifted, passes = _shifted(outside, balls, store)
             is_beaten = ~has_failed(status) & (norm(nearest - matrix) < norm(shifted - matrix))
             nearest = jnp.where(passes & ~is_beaten, shifted, nearest)
             status = Status.where(passes, Status.successful, status)
@@ -208,24 +216,29 @@ class GradientFlow(AbstractSolver):
         return Solution(nearest, t, status, stats, level._replace(direction=direction))
 
     def tangents(
-        self, matrix: Array, family: Family, diagonal: bool, solution: Solution, tangents: tuple
+        self,
+        matrix: Array,
+        balls: CertifiedBalls,
+        diagonal: bool,
+        solution: Solution,
+        tangents: tuple,
     ) -> tuple[Array, Array]:
         """The envelope theorem: the distance follows the multipliers `γ`, scaled to `‖G‖ = 1`."""
         no_derivative = jnp.nan * tangents[0]
         if not _is_small(matrix):  # the result is then the nearest certified matrix, to a percent
             certified = Splitting().solve(
-                matrix, family, diagonal, solution.certificate, lambda b: b, None
+                matrix, balls, diagonal, solution.certificate, lambda b: b, None
             )
             return no_derivative, Splitting().tangents(
-                matrix, family, diagonal, certified, tangents
+                matrix, balls, diagonal, certified, tangents
             )[1]
-        level, unit = solution.state, unit_of(jnp.abs(matrix) + jnp.abs(family.r0))
+        level, unit = solution.state, unit_of(jnp.abs(matrix) + jnp.abs(balls.max_growth))
         # Just short of the zero, where the multipliers stand clear of rounding.
         problem = (
             matrix / unit,
             level.epsilon * (1 - 1e-3),
-            corners.slopes(family, level.working_set),
-            family.r0 / 2 / unit,
+            corners.slopes(balls, level.working_set),
+            balls.max_growth / 2 / unit,
         )
         flow = integrate(level.direction, *problem, perturbation="diagonal" if diagonal else "full")
         _, full, total = violation(problem[0] + problem[1] * flow.direction, *problem[2:])

@@ -7,10 +7,13 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import lineax as lx
+import optax
 from jaxtyping import Array
 
-from .._spectral.basics import epsilon, norm, rarely, select, sym, tiny
+from .._control_flow import rarely
+from .._spectral.matrices import norm, sym
 from .._spectral.psd import linearise_psd
+from .._spectral.rounding import epsilon, tiny
 from . import douglas_rachford
 from .douglas_rachford import Iterate
 from .lift import Problem
@@ -79,8 +82,8 @@ def implicit_tangents(
     )
     primal, psd_derivative = linearise_psd(block)
 
-    def posed(target: Array, r0: Array) -> Problem:
-        return problem._replace(target=target, family=problem.family._replace(r0=r0))
+    def posed(target: Array, max_growth: Array) -> Problem:
+        return problem._replace(target=target, balls=problem.balls._replace(max_growth=max_growth))
 
     def fixed_point(block: Array, primal: Array, data: tuple) -> tuple[Array, Array]:
         at = state._replace(block=sym(block), primal=primal)
@@ -88,7 +91,7 @@ def implicit_tangents(
         # Unknowns are square arrays, so the antisymmetric part gets an equation too: it is zero.
         return gap + at.block - block, point.matrix
 
-    data = (problem.target, problem.family.r0)
+    data = (problem.target, problem.balls.max_growth)
     _, by_iterate = jax.linearize(lambda v, z: fixed_point(v, z, data), block, primal)
     _, by_data = jax.linearize(lambda data: fixed_point(block, primal, data), data)
 
@@ -96,7 +99,9 @@ def implicit_tangents(
         return by_iterate(direction, psd_derivative(direction))
 
     # Inside the set the system is singular and not needed, so it gets a zero right-hand side.
-    gap_tangent, direct = by_data(select(is_inside, jax.tree.map(jnp.zeros_like, data), tangents))
+    gap_tangent, direct = by_data(
+        optax.tree.where(is_inside, jax.tree.map(jnp.zeros_like, data), tangents)
+    )
     solve = functools.partial(_solve_consistent, tolerance=max(rtol, 200 * epsilon(block)))
     direction = jax.lax.custom_linear_solve(lambda v: -jacobian(v)[0], gap_tangent, solve, solve)
     matrix_tangent = jnp.where(
@@ -104,8 +109,8 @@ def implicit_tangents(
     )
 
     # The distance needs no solve: by the envelope theorem it follows the multiplier.
-    def constraint(target: Array, r0: Array) -> Array:
-        return posed(target, r0).block(state.lift, state.point._replace(matrix=target))
+    def constraint(target: Array, max_growth: Array) -> Array:
+        return posed(target, max_growth).block(state.lift, state.point._replace(matrix=target))
 
     dual = state.lift.penalty * (primal - block)
     distance = jnp.where(is_inside, jnp.inf, norm(state.point.matrix - problem.target) + tiny(dual))

@@ -6,8 +6,8 @@ from typing import Any, ClassVar, NamedTuple
 import equinox as eqx
 from jaxtyping import Array, Float
 
+from .._balls import CertifiedBalls
 from .._constraint import Contraction
-from .._family import Family
 from .._spectral.clip import Store
 from .._status import Status
 
@@ -39,7 +39,7 @@ class AbstractSolver(eqx.Module):
     def solve(
         self,
         matrix: Array,
-        family: Family,
+        balls: CertifiedBalls,
         diagonal: bool,
         guess: Array | None,
         store: Store,
@@ -52,6 +52,11 @@ class AbstractSolver(eqx.Module):
 
     @abc.abstractmethod
     def tangents(
-        self, matrix: Array, family: Family, diagonal: bool, solution: Solution, tangents: tuple
+        self,
+        matrix: Array,
+        balls: CertifiedBalls,
+        diagonal: bool,
+        solution: Solution,
+        tangents: tuple,
     ) -> tuple[Array, Array]:
-        """The tangents of the result and of the distance, from those of `(matrix, family.r0)`."""
+        """The tangents of the result and of the distance, from those of `(matrix, balls.max_growth)`."""

@@ -17,17 +17,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._family import Family
-from .._spectral.basics import (
-    add_diagonal,
-    diagonal,
-    epsilon,
-    matmul,
-    scale,
-    set_diagonal,
-    sym,
-    tiny,
-)
+from .._balls import CertifiedBalls
+from .._spectral.matrices import add_diagonal, diagonal, matmul, scale, set_diagonal, sym
+from .._spectral.rounding import epsilon, tiny
 
 _SHEAR_ABOVE = 0.6  # the min_slope from which the sheared block converges faster
 _NEWTON_STEPS = 40
@@ -55,29 +47,29 @@ class Problem(NamedTuple):
     """Minimise `½‖B - target‖²` subject to `block ⪰ interior·I` and `low ≤ t ≤ high`."""
 
     target: Float[Array, "n n"]
-    family: Family
+    balls: CertifiedBalls
     low: Float[Array, ""]
     high: Float[Array, ""]
     interior: Float[Array, ""]
 
     @property
     def shear(self) -> Float[Array, ""]:
-        return jnp.where(self.family.m > _SHEAR_ABOVE, self.family.centre_slope, 0)
+        return jnp.where(self.balls.m > _SHEAR_ABOVE, self.balls.centre_slope, 0)
 
     def _slopes(self) -> tuple[Array, Array]:
         """The coefficients of `t` in the upper-left and the lower-left part."""
-        f = self.family
+        f = self.balls
         sheared = f.m > _SHEAR_ABOVE
         return f.alpha**2 * jnp.where(sheared, -(f.r**2), f.m), f.centre_slope - self.shear
 
     def least_slack(self, t: Array) -> Array:
         """`t - L(t)`, which is convex."""
-        return self.family.left(t) * self.family.bend(t)
+        return self.balls.left(t) * self.balls.narrowing(t)
 
     def _parts(self, point: Point) -> tuple[Array, Array, Array]:
         matrix, t, u = point
         shear, (upper_slope, lower_slope) = self.shear, self._slopes()
-        upper = self.family.r0 + upper_slope * t - shear**2 * u
+        upper = self.balls.max_growth + upper_slope * t - shear**2 * u
         lower = add_diagonal(matrix, lower_slope * t + shear * u)
         return add_diagonal(-2 * shear * sym(matrix), upper), lower, t - u
 
@@ -95,11 +87,13 @@ class Problem(NamedTuple):
 
     def natural_sizes(self, point: Point) -> tuple[Array, Array]:
         """The sizes of the block's first and last n rows, to be scaled to 1."""
-        f, t = self.family, point.certificate
+        f, t = self.balls, point.certificate
         upper = f.right(t) + 0.05 * f.alpha**2 * f.m * t
         # What the shear leaves is about as large as the matrix.
         squares = point.matrix**2 + self.target**2 / 100
-        typical = jnp.sqrt(jnp.sum(squares, axis=0) + jnp.sum(squares, axis=1)) + jnp.abs(f.r0)
+        typical = jnp.sqrt(jnp.sum(squares, axis=0) + jnp.sum(squares, axis=1)) + jnp.abs(
+            f.max_growth
+        )
         upper = jnp.where(self.shear == 0, upper, jnp.minimum(upper, typical + tiny(t) ** 0.5))
         return _tempered(upper), _tempered(f.left(t))
 
@@ -135,7 +129,12 @@ class Problem(NamedTuple):
         by_t = jnp.stack([zero, upper_slope * pp, lower_slope * qp, qq])
         by_u = jnp.stack([zero, -(shear**2) * pp, shear * qp, -qq])
         goal = jnp.stack(
-            [weight * diagonal(self.target), upper - pp * self.family.r0, 2**0.5 * lower, last]
+            [
+                weight * diagonal(self.target),
+                upper - pp * self.balls.max_growth,
+                2**0.5 * lower,
+                last,
+            ]
         )
 
         def dot(a: Array, b: Array) -> Array:

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from .._checks import is_diagonal
-from .._spectral.basics import eigh, matmul, norm, on_diagonal, sym, tiny
+from .._spectral.matrices import eigh, matmul, norm, on_diagonal, sym
+from .._spectral.rounding import tiny
 
 _Matrix = Float[Array, "n n"]
 _Scalar = Float[Array, ""]

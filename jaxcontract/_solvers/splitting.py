@@ -6,12 +6,15 @@ from collections.abc import Callable
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import optax
 from jaxtyping import Array, ArrayLike
 
+from .._balls import CertifiedBalls
 from .._checks import as_count, as_number
-from .._family import Family
-from .._spectral.basics import norm, rarely, select, set_diagonal, unit_of
+from .._control_flow import rarely
 from .._spectral.clip import Store, clip
+from .._spectral.matrices import norm, set_diagonal
+from .._spectral.rounding import unit_of
 from .._status import Status
 from . import douglas_rachford
 from .best_certificate import best_certificate
@@ -27,19 +30,19 @@ _NEAR = 0.05  # relative to the target's norm
 _INTERIORS = (1e-3, 1e-2)  # how far inside the cone to aim for a strictly certified point
 
 
-def _normalised(matrix: Array, family: Family) -> tuple[Problem, Array]:
+def _normalised(matrix: Array, balls: CertifiedBalls) -> tuple[Problem, Array]:
     """The problem in a unit, a power of two, that keeps its squares clear of overflow."""
-    low, high = family.certificate_range(matrix)
-    unit = unit_of(jnp.abs(matrix) + low * family.r + jnp.abs(family.r0))
-    problem = Problem(matrix / unit, family.rescaled(unit), low / unit, high / unit, 0 * unit)
+    low, high = balls.certificate_range(matrix)
+    unit = unit_of(jnp.abs(matrix) + low * balls.r + jnp.abs(balls.max_growth))
+    problem = Problem(matrix / unit, balls.rescaled(unit), low / unit, high / unit, 0 * unit)
     return problem, unit
 
 
-def _is_out_of_reach(matrix: Array, family: Family) -> Array:
+def _is_out_of_reach(matrix: Array, balls: CertifiedBalls) -> Array:
     """Whether a row or column is longer than `ρ/h` even without its diagonal entry."""
-    squares = set_diagonal(family.h * matrix, 0.0) ** 2
+    squares = set_diagonal(balls.h * matrix, 0.0) ** 2
     longest = jnp.maximum(jnp.max(jnp.sum(squares, axis=0)), jnp.max(jnp.sum(squares, axis=1)))
-    return longest > family.alpha**2 + family.h * family.r0
+    return longest > balls.alpha**2 + balls.h * balls.max_growth
 
 
 class Splitting(AbstractSolver):
@@ -77,7 +80,7 @@ class Splitting(AbstractSolver):
         """Iterate from the ball of `t`. Also returns a `t`, and whether it proves the target."""
 
         def best_t(_: Array) -> Array:
-            return best_certificate(problem.target, problem.family, problem.low, problem.high)[0]
+            return best_certificate(problem.target, problem.balls, problem.low, problem.high)[0]
 
         def restart(t: Array, old: Iterate) -> Iterate:
             state = douglas_rachford.begin(problem, *clipped_start(problem, t, diagonal), diagonal)
@@ -87,7 +90,7 @@ class Splitting(AbstractSolver):
 
         def phase(carry: tuple) -> tuple:
             state, t, _, is_fresh, index = carry
-            is_inside = is_fresh & problem.family.proves(problem.target, t)
+            is_inside = is_fresh & problem.balls.proves(problem.target, t)
             is_open = ~is_inside & ~state.converged & (state.num_steps < self.max_steps)
             state = rarely(is_open & is_fresh, functools.partial(restart, t), state)
             steps = jnp.where(index == 0, min(_PATIENCE, self.max_steps), self.max_steps)
@@ -130,33 +133,33 @@ class Splitting(AbstractSolver):
             inner = self._iterate(tighter, inner, True, self.max_steps)
             trial = repair(jnp.diagonal(inner.point.matrix) * unit, inner.point.certificate * unit)
             is_better = trial.proved & (~best.proved | (distance(trial) < distance(best)))
-            return select(is_better, trial, best), inner, index + 1
+            return optax.tree.where(is_better, trial, best), inner, index + 1
 
-        centre, t = wide_centre(problem.family, state.point.matrix, state.point.certificate)
+        centre, t = wide_centre(problem.balls, state.point.matrix, state.point.certificate)
         start = repair(centre * unit, t * unit), state, jnp.int32(0)
         return jax.lax.while_loop(is_poor, retry, start)[0]
 
     def solve(
         self,
         matrix: Array,
-        family: Family,
+        balls: CertifiedBalls,
         diagonal: bool,
         guess: Array | None,
         store: Store,
         warm: None = None,
     ) -> Solution:
-        problem, unit = _normalised(matrix, family)
+        problem, unit = _normalised(matrix, balls)
         cold = lambda _: scalar_certificate(problem, diagonal)
         if guess is None:
             t = cold(None)
         else:
             in_range = jnp.clip(guess / unit, problem.low, problem.high)
-            is_proved = family.proves(matrix, guess)
+            is_proved = balls.proves(matrix, guess)
             t = jnp.where(is_proved, guess / unit, in_range)
             # A certificate of another matrix or constraint is a worse start than none.
-            is_near = jnp.max(jnp.abs(problem.family.ball(t).normalise(problem.target))) < 1.5
+            is_near = jnp.max(jnp.abs(problem.balls.at(t).normalise(problem.target))) < 1.5
             t = rarely(~is_near, cold, t)
-        is_hopeless = diagonal & _is_out_of_reach(matrix, family)
+        is_hopeless = diagonal & _is_out_of_reach(matrix, balls)
         # With a zero target there is nothing to iterate on, and the repair below still fails.
         problem = problem._replace(target=jnp.where(is_hopeless, 0, problem.target))
         state, t, is_inside = self._converge(problem, t, diagonal, is_warm=guess is not None)
@@ -170,22 +173,27 @@ class Splitting(AbstractSolver):
         nearest = jnp.where(is_inside, matrix, state.point.matrix * unit)
         if diagonal:
             nearest = set_diagonal(matrix, jnp.diagonal(nearest))
-            repair = functools.partial(repair_diagonal, family, nearest, t, store)
+            repair = functools.partial(repair_diagonal, balls, nearest, t, store)
             nearest, t, proved = self._finish_diagonal(problem, state, repair, unit)
         else:
-            nearest, proved, _ = clip(family.ball(t), nearest, store)
+            nearest, proved, _ = clip(balls.at(t), nearest, store)
 
         is_nearest = is_inside | state.converged
         status = Status.where(is_nearest, Status.successful, Status.max_steps_reached)
-        is_euler_diagonal = diagonal & (family.h > 0)
+        is_euler_diagonal = diagonal & (balls.h > 0)
         failure = Status.where(is_euler_diagonal, Status.unreachable, Status.precision_exhausted)
         status = Status.where(proved, status, failure)
         return Solution(nearest, t, status, {"num_steps": state.num_steps}, state)
 
     def tangents(
-        self, matrix: Array, family: Family, diagonal: bool, solution: Solution, tangents: tuple
+        self,
+        matrix: Array,
+        balls: CertifiedBalls,
+        diagonal: bool,
+        solution: Solution,
+        tangents: tuple,
     ) -> tuple[Array, Array]:
-        problem, _ = _normalised(matrix, family)
+        problem, _ = _normalised(matrix, balls)
         # The projection is homogeneous in (matrix, R₀, 1/h), so its derivative has no unit.
         is_inside = jnp.all(solution.matrix == matrix)
         return implicit_tangents(

@@ -6,8 +6,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._family import Family
-from .._spectral.basics import (
+from .._balls import CertifiedBalls
+from .._control_flow import rarely
+from .._spectral.clip import fraction_of, overshoot, shrink
+from .._spectral.matrices import (
     compose,
     diagonal,
     eigh,
@@ -15,12 +17,10 @@ from .._spectral.basics import (
     largest_eigenvalue,
     matmul,
     norm,
-    rarely,
     scale,
     set_diagonal,
-    tiny,
 )
-from .._spectral.clip import fraction_of, overshoot, shrink
+from .._spectral.rounding import tiny
 from .lift import Point, Problem
 
 _GRID, _ZOOMS = 24, 3
@@ -28,7 +28,9 @@ _ROUNDS = 6
 _SETTLED = 0.3  # a move in log t so short that the eigenvectors hardly turn
 
 
-def _distance_along(family: Family, matrix: Array, directions: Array) -> Callable[[Array], Array]:
+def _distance_along(
+    balls: CertifiedBalls, matrix: Array, directions: Array
+) -> Callable[[Array], Array]:
     """How far the matrix is from the ball of each scalar `t`, or how deep inside it.
 
     It looks only along orthonormal `directions`. So the result is never too large, and it is exact
@@ -39,7 +41,7 @@ def _distance_along(family: Family, matrix: Array, directions: Array) -> Callabl
     across = jnp.sum((images - along * directions) ** 2, axis=0, keepdims=True)
 
     def distance(ts: Array) -> Array:
-        ball = jax.tree.map(lambda field: field[:, None], family.ball(ts))
+        ball = jax.tree.map(lambda field: field[:, None], balls.at(ts))
         inverse_radius = ball.left * ball.right
         offset = (along + ball.shift) * inverse_radius
         excess = across * inverse_radius**2 + offset * (offset + 2 * ball.edge) + ball.constant
@@ -66,15 +68,15 @@ def _grid_minimum(cost: Callable[[Array], Array], below: Array, above: Array) ->
 
 def scalar_certificate(problem: Problem, diagonal_only: bool) -> Float[Array, " n"]:
     """The scalar `t` whose ball is nearest to the target, or holds it most deeply."""
-    target, family, low, high, _ = problem
+    target, balls, low, high, _ = problem
     ones = jnp.ones_like(target[0])
     certificate = lambda log_t: jnp.minimum(low + jnp.exp(log_t), high)
 
     def refine(carry: tuple) -> tuple:
         # The eigenvectors turn slowly with t, so those of one t show where the best one lies.
         log_t, below, above, _, count = carry
-        eigenvectors = lambda _: eigh(family.ball(certificate(log_t) * ones).excess(target)[0])[1]
-        distance = _distance_along(family, target, rarely(count > 0, eigenvectors, jnp.diag(ones)))
+        eigenvectors = lambda _: eigh(balls.at(certificate(log_t) * ones).excess(target)[0])[1]
+        distance = _distance_along(balls, target, rarely(count > 0, eigenvectors, jnp.diag(ones)))
         best = _grid_minimum(lambda grid: distance(certificate(grid)), below, above)
         below, above = jnp.where(best > log_t, log_t, below), jnp.where(best < log_t, log_t, above)
         is_settled = jnp.abs(best - log_t) < _SETTLED
@@ -83,7 +85,7 @@ def scalar_certificate(problem: Problem, diagonal_only: bool) -> Float[Array, " 
         return jnp.clip(best, below + slack, above - slack), below, above, is_settled, count + 1
 
     size = norm(target) / len(ones) ** 0.5
-    typical = (size + low + family.certificate_for_radius(size)) / jnp.maximum(family.r, 1e-7)
+    typical = (size + low + balls.certificate_for_radius(size)) / jnp.maximum(balls.r, 1e-7)
     top = jnp.log(jnp.maximum(jnp.minimum(8 * typical, high - low), tiny(size)))
     bottom = jnp.minimum(jnp.log(size + low) - 7, top - 7)
     # The first round has no t yet, and looks along the axes.
@@ -91,17 +93,17 @@ def scalar_certificate(problem: Problem, diagonal_only: bool) -> Float[Array, " 
     log_t = jax.lax.while_loop(lambda c: ~c[3] & (c[4] <= _ROUNDS), refine, start)[0]
     if diagonal_only:  # the ball must also be wide enough for the off-diagonal part
         needed = jnp.sqrt(largest_eigenvalue(gram(set_diagonal(target, 0.0))))
-        shortfall = lambda grid: jnp.maximum(needed - family.radius(certificate(grid)), 0)
+        shortfall = lambda grid: jnp.maximum(needed - balls.radius(certificate(grid)), 0)
         log_t = _grid_minimum(shortfall, log_t, top)
     return certificate(log_t) * ones
 
 
 def clipped_start(problem: Problem, t: Array, diagonal_only: bool) -> tuple[Point, Array]:
     """The target clipped into the ball of `t`, and the multiplier of that clip."""
-    family, ball = problem.family, problem.family.ball(t)
+    balls, ball = problem.balls, problem.balls.at(t)
     values, vectors = eigh(ball.excess(problem.target).matrix)
     matrix = shrink(ball, problem.target, fraction_of(values, vectors))
-    weights = jnp.sqrt(jnp.mean(family.left(t) * family.right(t)) / 2) * ball.right
+    weights = jnp.sqrt(jnp.mean(balls.left(t) * balls.right(t)) / 2) * ball.right
     multiplier = scale(compose(vectors, overshoot(values)), weights, weights)
     if diagonal_only:
         matrix = set_diagonal(problem.target, diagonal(matrix))

@@ -10,15 +10,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from .basics import (
-    add_diagonal,
-    gram,
-    rounding,
-    scale,
-    sym,
-    transpose_matmul,
-)
 from .cholesky import is_positive_definite
+from .matrices import add_diagonal, gram, scale, sym, transpose_matmul
+from .rounding import rounding
 
 
 class Excess(NamedTuple):

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from .basics import matmul
+from .matrices import matmul
 
 # Up to jax 0.10, a CPU factorisation larger than this wakes BLAS threads, which then spin and take
 # the cores from XLA for the rest of the training step. So middling sizes go in pieces.

@@ -7,21 +7,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from .._control_flow import rarely
 from .ball import Ball, Excess, NormBall
-from .basics import (
-    add_diagonal,
-    compose,
-    eigh,
-    finite_or_zero,
-    matmul,
-    norm,
-    on_diagonal,
-    rarely,
-    rounding,
-    times,
-    tiny,
-)
+from .matrices import add_diagonal, compose, eigh, finite_or_zero, matmul, norm, on_diagonal, times
 from .positive_part import positive_part
+from .rounding import rounding, tiny
 
 # How a matrix will be rounded on its way into storage. Proofs are about the stored matrix.
 Store = Callable[[Array], Array]
@@ -51,11 +41,9 @@ def overshoot(excess_values: Array) -> Array:
     return positive / (1 + jnp.sqrt(1 + positive))
 
 
-def shrink(
-    ball: Ball, matrix: Array, fraction: Float[Array, "k k"], multiply: Callable = matmul
-) -> Array:
+def shrink(ball: Ball, matrix: Array, fraction: Float[Array, "k k"]) -> Array:
     """The matrix whose `X` is `X (I - fraction)`."""
-    return matrix - ball.unscale(times(ball.normalise(matrix), fraction, multiply))
+    return matrix - ball.unscale(times(ball.normalise(matrix), fraction))
 
 
 def fraction_of(values: Array, vectors: Array) -> Float[Array, "k k"]:

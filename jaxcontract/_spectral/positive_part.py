@@ -9,12 +9,12 @@ training step, whose few positive eigenvalues sit at the very edge of the spectr
 
 import functools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .basics import add_diagonal
-from .squaring import product, squarings
+from .matrices import add_diagonal, matmul
 
 _SQUARINGS = 8
 _TOPS = 2.0 ** np.arange(-12, 3)  # one schedule for each bound on λ_max / |λ_min|
@@ -63,6 +63,7 @@ def positive_part(q: Float[Array, "n n"], top: Array, bottom: Array) -> Float[Ar
     # Shifting Q up by the shortfall turns the approximation into a bound.
     shifted = add_diagonal(q, schedule[-1, 0] * bottom)
     step = add_diagonal(schedule[0, 0] / bottom * shifted, schedule[0, 1])
-    step = squarings(step, schedule[1:-1])
+    square = lambda y, pair: (add_diagonal(pair[0] * matmul(y, y), pair[1]), None)
+    step, _ = jax.lax.scan(square, step, schedule[1:-1])
     # Adding the dip too balances the outward push on directions that are just inside.
-    return product(add_diagonal(shifted, schedule[-1, 1] * bottom), step)
+    return matmul(add_diagonal(shifted, schedule[-1, 1] * bottom), step)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .basics import compose, eigh, matmul, sym
+from .matrices import compose, eigh, matmul, sym
 
 
 def project_psd(x: Float[Array, "n n"]) -> Float[Array, "n n"]:

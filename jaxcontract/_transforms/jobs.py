@@ -12,9 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from .._batching import in_turn_on_a_cpu, over_leading_axes
-from .._spectral import gpu
-from .._spectral.basics import rarely
-from .._status import has_failed, raise_on_failure
+from .._status import raise_on_failure
 from .step import Step
 
 
@@ -44,28 +42,5 @@ def _with_branches(job: Job, throw: bool) -> Step:
     return step._replace(update=step.update * one)
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _at_once(jobs: list[Job], throw: bool) -> list[Step]:
-    steps = [_run(job, True) for job in jobs]
-    failures = [jnp.any(has_failed(step.status)) for step in steps]
-
-    def redo(job: Job, failed: jax.Array, step: Step) -> Step:
-        return rarely(failed, lambda _: _with_branches(job, throw), step)
-
-    if len(jobs) == 1:
-        return [redo(jobs[0], failures[0], steps[0])]
-    redo_each = lambda steps: list(map(redo, jobs, failures, steps))
-    return rarely(functools.reduce(jnp.logical_or, failures), redo_each, steps)
-
-
 def run_jobs(jobs: dict[int, Job], throw: bool) -> dict[int, Step]:
-    steps = {}
-    # Without jit the host waits for each status anyway, and raises a plainer error.
-    if gpu.is_present() and any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(jobs)):
-        chosen = {number: job for number, job in jobs.items() if job.can_go_at_once}
-        if chosen:
-            steps = dict(zip(chosen, _at_once(list(chosen.values()), throw), strict=True))
-    return {
-        number: steps[number] if number in steps else _with_branches(job, throw)
-        for number, job in jobs.items()
-    }
+    return {number: _with_branches(job, throw) for number, job in jobs.items()}

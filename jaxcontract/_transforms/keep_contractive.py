@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
+from .._balls import CertifiedBalls
 from .._batching import over_leading_axes
 from .._checks import is_diagonal
-from .._constraint import Contraction, family_of
-from .._family import Family
+from .._constraint import Contraction, balls_of
 from .._project import check_solver, project
 from .._solvers.interface import AbstractSolver
 from .._solvers.tracking import Drift
@@ -74,14 +74,14 @@ def keep_contractive(
     """
     selection, diagonal = Selection(constraint, where, layout), is_diagonal(perturbation)
 
-    def family_at(site: Site, dtype: Any, num_steps: Array) -> Family:
+    def balls_at(site: Site, dtype: Any, num_steps: Array) -> CertifiedBalls:
         assert site.constraint is not None
         if solver is not None:
             check_solver(solver, site.constraint)
         if delta is None:
-            return family_of(site.constraint, dtype)
+            return balls_of(site.constraint, dtype)
         rate = delta(num_steps) if callable(delta) else delta
-        return family_of(dataclasses.replace(site.constraint, delta=rate), dtype)
+        return balls_of(dataclasses.replace(site.constraint, delta=rate), dtype)
 
     def first_memory(site: Site, leaves: list) -> Memory:
         matrix, t = jnp.asarray(site.read(leaves)), site.certificate(leaves)
@@ -89,15 +89,15 @@ def keep_contractive(
         memory = Memory(over_leading_axes(fingerprint, len(batch))(matrix))
         if site.constraint is None:
             return memory
-        family = family_at(site, matrix.dtype, jnp.int32(0))
-        declared = jnp.full(batch, family_of(site.constraint, matrix.dtype).r0)
+        balls = balls_at(site, matrix.dtype, jnp.int32(0))
+        declared = jnp.full(batch, balls_of(site.constraint, matrix.dtype).max_growth)
         if t is None:
             t = project(matrix, site.constraint, perturbation=perturbation, throw=throw).certificate
             memory = memory._replace(certificate=t)
         return memory._replace(
             drift=Drift.start(t.astype(matrix.dtype)),
-            r0=declared,
-            loosest_r0=jnp.maximum(declared, family.r0),
+            max_growth=declared,
+            loosest_growth=jnp.maximum(declared, balls.max_growth),
             warm=None if solver is None else solver.cold_start(matrix),
         )
 
@@ -107,10 +107,10 @@ def keep_contractive(
             node = leaves[site.position]
             cap = node.orthonormal, node.max_norm
             return Job(capped_step, cap, (), (weight, change, memory), can_go_at_once=True)
-        family = family_at(site, weight.dtype, num_steps)
+        balls = balls_at(site, weight.dtype, num_steps)
         stacked = weight, change, site.certificate(leaves), memory
         is_tracked_clip = solver is None and not diagonal
-        return Job(contractive_step, (solver, diagonal), (family,), stacked, is_tracked_clip)
+        return Job(contractive_step, (solver, diagonal), (balls,), stacked, is_tracked_clip)
 
     def init(params: PyTree) -> KeepContractiveState:
         memories: Any = 0  # optax.tree_map_params probes init with a tree that has no leaves

@@ -15,8 +15,9 @@ from .._project import project
 from .._solvers.interface import AbstractSolver
 from .._solvers.splitting import Splitting
 from .._spectral.ball import NormBall
-from .._spectral.basics import finite_or_zero, rounding
 from .._spectral.clip import clip, orthonormalise, unrounded
+from .._spectral.matrices import finite_or_zero
+from .._spectral.rounding import rounding
 from .._status import Status, proof_status, raise_on_failure
 from .._verify import Verdict, as_host_matrices, verify
 from .selection import Selection, Where

@@ -7,18 +7,19 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jaxtyping import Array, Bool, Float, UInt32
 
+from .._balls import CertifiedBalls
 from .._bounds import search
-from .._family import Family
+from .._control_flow import rarely
 from .._project import solve_one
 from .._solvers.interface import AbstractSolver
 from .._solvers.splitting import Splitting
 from .._solvers.tracking import Drift, drifted, track_diagonal, track_full
-from .._spectral.at_once import clip_at_once, orthonormalise_at_once
 from .._spectral.ball import NormBall, contains
-from .._spectral.basics import norm, rarely, select
 from .._spectral.clip import clip_by_products, orthonormalise
+from .._spectral.matrices import norm
 from .._status import Status, has_failed, proof_status
 
 # Averaging or restoring proved weights rounds them. That is no misuse, so the recheck is lenient.
@@ -32,8 +33,8 @@ class Memory(NamedTuple):
     fingerprint: UInt32[Array, ""]
     certificate: Array | None = None  # only for a weight that has no node to hold it
     drift: Drift | None = None
-    r0: Float[Array, ""] | None = None  # of the last step
-    loosest_r0: Float[Array, ""] | None = None  # an average of past weights meets only this
+    max_growth: Float[Array, ""] | None = None  # of the last step
+    loosest_growth: Float[Array, ""] | None = None  # an average of past weights meets only this
     warm: Any = None  # the exact solver's own
 
 
@@ -84,7 +85,9 @@ class _Proposal(NamedTuple):
         update = jnp.where(is_good, self.update_to(matrix), jnp.nan)
         new = new._replace(fingerprint=fingerprint(matrix))
         distance = jnp.where(is_good, norm(matrix - self.matrix), 0)
-        return Step(update, t, select(is_good, new, old), distance, slow & is_good, status)
+        return Step(
+            update, t, optax.tree.where(is_good, new, old), distance, slow & is_good, status
+        )
 
     def was_changed(self, memory: Memory) -> Bool[Array, ""]:
         return self.is_finite & (fingerprint(self.weight) != memory.fingerprint)
@@ -100,26 +103,26 @@ def capped_step(
         is_misused = rarely(is_misused, recheck, jnp.bool_(False))
     moved = norm(ball.normalise(proposal.update))
     if orthonormal:
-        move = orthonormalise_at_once if at_once else orthonormalise
+        move = orthonormalise
         clipped = move(ball, proposal.matrix, moved == 0, proposal.store)
     else:
-        clip = clip_at_once if at_once else clip_by_products
+        clip = clip_by_products
         clipped = clip(ball, proposal.matrix, moved, proposal.store)
     status = Status.where(is_misused, Status.changed_after_proof, proof_status(clipped.proved))
     return proposal.conclude(clipped.matrix, None, memory, memory, clipped.slow, status)
 
 
-def _recheck(family: Family, weight: Array, t: Array, is_own: bool) -> tuple[Array, Array]:
+def _recheck(balls: CertifiedBalls, weight: Array, t: Array, is_own: bool) -> tuple[Array, Array]:
     """Whether weights that were changed since their proof are inadmissible, and a `t` for them."""
     if is_own:  # t travelled with the weights, so it is the one to ask
-        return ~family.proves(weight, t, _LENIENCE), t
+        return ~balls.proves(weight, t, _LENIENCE), t
 
     def search_again(_: tuple) -> tuple[Array, Array]:
         # The state's t belongs to the last weights, and need not prove an average or a checkpoint.
-        best = search(weight, family, sharpness=1e-5, decides=True)
-        return best.floor > family.r0, best.certificate
+        best = search(weight, balls, sharpness=1e-5, stop_when_clear=True)
+        return best.floor > balls.max_growth, best.certificate
 
-    return rarely(~family.proves(weight, t, _LENIENCE), search_again, (jnp.bool_(False), t))
+    return rarely(~balls.proves(weight, t, _LENIENCE), search_again, (jnp.bool_(False), t))
 
 
 class _Moved(NamedTuple):
@@ -132,31 +135,36 @@ class _Moved(NamedTuple):
 
 def _exact(
     solver: AbstractSolver,
-    family: Family,
+    balls: CertifiedBalls,
     diagonal: bool,
     proposal: _Proposal,
     t: Array,
     memory: Any,
 ) -> _Moved:
-    solution = solve_one(solver, diagonal, proposal.matrix, family, t, proposal.store, memory.warm)
+    solution = solve_one(solver, diagonal, proposal.matrix, balls, t, proposal.store, memory.warm)
     memory = memory._replace(warm=solver.warm_start(solution))
     return _Moved(solution.matrix, solution.certificate, solution.status, jnp.bool_(False), memory)
 
 
 def _tracked(
-    family: Family, diagonal: bool, proposal: _Proposal, old_t: Array, memory: Any, at_once: bool
+    balls: CertifiedBalls,
+    diagonal: bool,
+    proposal: _Proposal,
+    old_t: Array,
+    memory: Any,
+    at_once: bool,
 ) -> _Moved:
     # A weight that is not being updated, as when its optimiser is set_to_zero, stays put.
-    is_still = (norm(proposal.update) == 0) & (family.r0 == memory.r0)
-    t = jnp.where(is_still, old_t, drifted(family, proposal.matrix, old_t, memory.drift))
-    before = family._replace(r0=memory.r0).ball(old_t).normalise(proposal.weight)
-    step = norm(family.ball(t).normalise(proposal.matrix) - before)
-    problem = family, proposal.matrix, t, step, proposal.store
+    is_still = (norm(proposal.update) == 0) & (balls.max_growth == memory.max_growth)
+    t = jnp.where(is_still, old_t, drifted(balls, proposal.matrix, old_t, memory.drift))
+    before = balls._replace(max_growth=memory.max_growth).at(old_t).normalise(proposal.weight)
+    step = norm(balls.at(t).normalise(proposal.matrix) - before)
+    problem = balls, proposal.matrix, t, step, proposal.store
     found = track_diagonal(*problem) if diagonal else track_full(*problem, at_once)
     memory = memory._replace(drift=memory.drift.follow(found.slope))
     moved = _Moved(found.matrix, found.certificate, proof_status(found.proved), found.slow, memory)
     if diagonal:  # it has no slow path of its own
-        exact = lambda _: _exact(Splitting(), family, True, proposal, t, memory)
+        exact = lambda _: _exact(Splitting(), balls, True, proposal, t, memory)
         moved = rarely(~found.proved, exact, moved)._replace(slow=~found.proved)
     return moved
 
@@ -164,7 +172,7 @@ def _tracked(
 def contractive_step(
     solver: AbstractSolver | None,
     diagonal: bool,
-    family: Family,
+    balls: CertifiedBalls,
     weight: Array,
     update: Array,
     certificate: Array | None,
@@ -176,19 +184,19 @@ def contractive_step(
     proposal = _Proposal.of(weight, update)
     is_misused, t = proposal.was_changed(memory), stored_t
     if not at_once:
-        loosest = family._replace(r0=memory.loosest_r0)
+        loosest = balls._replace(max_growth=memory.loosest_growth)
         recheck = lambda _: _recheck(loosest, weight, stored_t, has_node and solver is None)
         is_misused, t = rarely(is_misused, recheck, (jnp.bool_(False), stored_t))
     if solver is None:
-        moved = _tracked(family, diagonal, proposal, t, memory, at_once)
+        moved = _tracked(balls, diagonal, proposal, t, memory, at_once)
     else:
-        moved = _exact(solver, family, diagonal, proposal, t, memory)
-    status = Status.where(family.is_empty(), Status.empty_set, moved.status)
+        moved = _exact(solver, balls, diagonal, proposal, t, memory)
+    status = Status.where(balls.is_empty(), Status.empty_set, moved.status)
     status = Status.where(is_misused, Status.changed_after_proof, status)
     t = jnp.where(proposal.is_finite & ~has_failed(status), moved.certificate, stored_t)
     new = moved.memory._replace(
         certificate=None if has_node else t,
-        r0=family.r0,
-        loosest_r0=jnp.maximum(memory.loosest_r0, family.r0),
+        max_growth=balls.max_growth,
+        loosest_growth=jnp.maximum(memory.loosest_growth, balls.max_growth),
     )
     return proposal.conclude(moved.matrix, t, memory, new, moved.slow, status)

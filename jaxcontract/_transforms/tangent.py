@@ -9,7 +9,7 @@ from jaxtyping import Array, PyTree
 
 from .._batching import over_leading_axes
 from .._nodes import NormCapped
-from .._spectral.basics import is_wide, sym
+from .._spectral.matrices import is_wide, sym
 from .selection import Selection
 
 

@@ -1,12 +1,12 @@
 """Data, training, attacks and saved models. Some of it needs the extra `experiments`."""
 
-from ._attacks import fgsm, pgd
-from ._data import Dataset, load_data
-from ._evaluation import attacked_accuracy, certified_accuracy, evaluate
-from ._export import export_matrices
-from ._model_files import load, save
-from ._recipes import RECIPES, Recipe
-from ._training import Training, train
+from ._classification.attacks import fgsm, pgd
+from ._classification.evaluation import attacked_accuracy, certified_accuracy, evaluate
+from ._classification.recipes import RECIPES, Recipe
+from ._classification.training import Training, train
+from ._datasets.load import Dataset, load_data
+from ._files.export import export_matrices
+from ._files.models import load, save
 
 __all__ = [
     "RECIPES",

@@ -8,8 +8,8 @@ from typing import Any, BinaryIO
 import numpy as np
 import scipy.io
 
-from ._matrix_limits import MAX_SIZE, check_shape, check_text_size
-from ._reading import check_real
+from .matrix_limits import MAX_SIZE, check_shape, check_text_size
+from .reading import check_real
 
 _REAL = r"[-+]?(\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?"
 

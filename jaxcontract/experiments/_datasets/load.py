@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ._examples import Arrays, as_inputs, as_labels
-from ._extras import require
-from ._idx import read_idx_folder
-from ._npz_data import read_npz_data
-from ._reading import naming
-from ._tfds import read_tfds
+from .._extras import require
+from .._files.reading import naming
+from .examples import Arrays, as_inputs, as_labels
+from .idx import read_idx_folder
+from .npz import read_npz_data
+from .tfds import read_tfds
 
 
 class Dataset(NamedTuple):

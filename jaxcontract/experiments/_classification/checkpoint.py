@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from ._data import Dataset
-from ._model_files import load, save
-from ._recipes import Recipe
+from .._datasets.load import Dataset
+from .._files.models import load, save
+from .recipes import Recipe
 
 CHECKPOINT_FILE = "checkpoint.npz"
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ._examples import CONVERTERS, Arrays, check_size
-from ._reading import naming
+from .._files.reading import naming
+from .examples import CONVERTERS, Arrays, check_size
 
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ._reading import check_real
+from .._files.reading import check_real
 
 MAX_VALUES = 2**30  # In one array: 4 GiB as float32, and 7 times CIFAR-10's training images.
 MAX_CLASSES = 10_000  # The largest label sizes the output layer, so a stray one must not pass.

@@ -12,15 +12,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._constraint import Contraction
-from .._models.activations import Activation, LeakyReLU, ReLU, SmoothLeakyReLU, Tanh
-from .._models.classifier import Classifier
-from .._models.driven_ode import DrivenODE
-from .._models.neural_ode import NeuralODE
-from .._models.potential_ode import PotentialODE
-from .._nodes import Contractive, NormCapped
-from ._atomic import atomic_write
-from ._reading import naming, npz_headers
+from ..._constraint import Contraction
+from ..._models.activations import Activation, LeakyReLU, ReLU, SmoothLeakyReLU, Tanh
+from ..._models.classifier import Classifier
+from ..._models.driven_ode import DrivenODE
+from ..._models.neural_ode import NeuralODE
+from ..._models.potential_ode import PotentialODE
+from ..._nodes import Contractive, NormCapped
+from .atomic import atomic_write
+from .reading import naming, npz_headers
 
 FORMAT_VERSION = 1
 MODEL_FILE = "model.npz"

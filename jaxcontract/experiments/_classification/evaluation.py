@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._models.certify import certified_radius
-from .._models.classifier import Classifier
-from ._attacks import fgsm, pgd
-from ._data import Dataset
+from ..._models.certify import certified_radius
+from ..._models.classifier import Classifier
+from .._datasets.load import Dataset
+from .attacks import fgsm, pgd
 
 SIZES = (0.0, 0.01, 0.02, 0.03, 0.04, 0.05, 0.06)  # the talk's, in the ∞-norm
 RADII = (36 / 255, 108 / 255, 1.0, 1.58)  # the customary ones, in the 2-norm

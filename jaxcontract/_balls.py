@@ -13,7 +13,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from ._spectral.ball import Excess, ScaledBall, contains
-from ._spectral.basics import epsilon, largest_eigenvalue, norm, rounding
+from ._spectral.matrices import largest_eigenvalue, norm
+from ._spectral.rounding import epsilon, rounding
 
 _Scalar = Float[Array, ""]
 _Vector = Float[Array, " n"]
@@ -21,24 +22,32 @@ _Vector = Float[Array, " n"]
 _SMALLEST_CERTIFICATE = 1e-20  # t^{-3/2}, which its gradient needs, still fits in float32
 
 
-class Family(NamedTuple):
+class CertifiedBalls(NamedTuple):
     """A constraint as arrays, so that one compiled solver serves every constraint."""
 
     m: _Scalar
     r: _Scalar  # kept apart from m: 1 - m would lose digits in float32
-    near_edge: _Scalar  # c - √m, likewise
+    gap_slope: _Scalar  # c - √m, likewise
     h: _Scalar
     alpha: _Scalar
     leak: _Scalar
-    r0: _Scalar  # R₀ = (ρ² - α²)/h, the only place where δ enters
+    max_growth: _Scalar  # R₀ = (ρ² - α²)/h, the only place where δ enters
 
     @classmethod
     def make(
-        cls, m: float | Array, h: float, leak: float, r0: ArrayLike, dtype: DTypeLike, xp: Any = jnp
-    ) -> "Family":
+        cls,
+        m: float | Array,
+        h: float,
+        leak: float,
+        max_growth: ArrayLike,
+        dtype: DTypeLike,
+        xp: Any = jnp,
+    ) -> "CertifiedBalls":
         """With `xp=numpy` it costs no dispatch, but is fit only as an argument of `jit`."""
-        near_edge = (1 - m**0.5) ** 2 / 2
-        return cls(*xp.asarray((m, (1 - m) / 2, near_edge, h, 1 - h * leak, leak, r0), dtype))
+        gap_slope = (1 - m**0.5) ** 2 / 2
+        return cls(
+            *xp.asarray((m, (1 - m) / 2, gap_slope, h, 1 - h * leak, leak, max_growth), dtype)
+        )
 
     @property
     def c(self) -> _Scalar:
@@ -49,79 +58,87 @@ class Family(NamedTuple):
         """The ball of `t` is centred on `-centre_slope · diag(t)`."""
         return self.c * self.alpha
 
-    def rescaled(self, unit: _Scalar) -> "Family":
+    def rescaled(self, unit: _Scalar) -> "CertifiedBalls":
         """The same constraint, for matrices and certificates measured in `unit`."""
-        return self._replace(h=self.h * unit, leak=self.leak / unit, r0=self.r0 / unit)
+        return self._replace(
+            h=self.h * unit, leak=self.leak / unit, max_growth=self.max_growth / unit
+        )
 
     def _pole_distance(self, t: Array) -> Array:
         return 1 - self.c**2 * self.h * t
 
-    def bend(self, t: Array) -> Array:
+    def narrowing(self, t: Array) -> Array:
         """`t / L(t) - 1`: zero for the flow, and unbounded at the end of the range of `t`."""
         return self.r**2 * self.h * t / self._pole_distance(t)
 
     def left(self, t: Array) -> Array:
         """`L(t)`."""
-        return t / (1 + self.bend(t))
+        return t / (1 + self.narrowing(t))
 
     def right(self, t: Array) -> Array:
         """`R(t)`."""
-        return self.r0 + self.alpha**2 * self.m * t
+        return self.max_growth + self.alpha**2 * self.m * t
 
     def radius(self, t: Array) -> Array:
         return jnp.sqrt(self.left(t)) * jnp.sqrt(self.right(t))
 
-    def _ball(self, t: _Vector, r0: _Scalar, right: _Vector, reach: ArrayLike) -> ScaledBall:
+    def _ball(
+        self, t: _Vector, max_growth: _Scalar, right: _Vector, reach: ArrayLike
+    ) -> ScaledBall:
         """`reach` bounds the length of the rows of `X`."""
         # Past its pole L is positive again and the ball would be wrong; NaN fails every check.
         t = jnp.where((t > 0) & (self._pole_distance(t) > 0), t, jnp.nan)
-        bend = self.bend(t)
-        left = jnp.sqrt((1 + bend) / t)
-        shift, curvature = self.alpha * self.near_edge * t, self.alpha**2 * self.m * t * bend
+        narrowing = self.narrowing(t)
+        left = jnp.sqrt((1 + narrowing) / t)
+        shift, curvature = self.alpha * self.gap_slope * t, self.alpha**2 * self.m * t * narrowing
         # An error in one row's shift or L reaches every column that the row touches.
-        left_error = bend / (1 + bend) / self._pole_distance(t)
+        left_error = narrowing / (1 + narrowing) / self._pole_distance(t)
         row_error = reach * jnp.max(jnp.abs(shift) * left * right + reach * left_error)
         return ScaledBall(
             left=left,
             right=right,
             shift=shift,
             edge=self.alpha * jnp.sqrt(self.m) * (t * left) * right,
-            constant=(curvature - r0) * right * right,
-            floor=rounding(t) * (curvature + jnp.abs(r0)) * right * right
+            constant=(curvature - max_growth) * right * right,
+            floor=rounding(t) * (curvature + jnp.abs(max_growth)) * right * right
             + 4 * epsilon(t) * row_error,
         )
 
     @jax.jit
-    def ball(self, t: _Vector) -> ScaledBall:
-        return self._ball(t, self.r0, 1 / jnp.sqrt(self.right(t)), 1.0)
+    def at(self, t: _Vector) -> ScaledBall:
+        return self._ball(t, self.max_growth, 1 / jnp.sqrt(self.right(t)), 1.0)
 
     def log_slopes(self, t: _Vector) -> tuple[_Vector, _Vector]:
         """The derivatives of `log L^{-1/2}` and `log R^{-1/2}`."""
-        bend = self.bend(t)
-        left = (bend / self._pole_distance(t) / (1 + bend) - 1) / t
+        narrowing = self.narrowing(t)
+        left = (narrowing / self._pole_distance(t) / (1 + narrowing) - 1) / t
         return left / 2, -(self.alpha**2) * self.m / self.right(t) / 2
 
     def proves(self, matrix: Array, t: _Vector, margins: float = 1.0) -> Bool[Array, ""]:
-        return contains(self.ball(t), matrix, margins)
+        return contains(self.at(t), matrix, margins)
 
     def growth(self, matrix: Float[Array, "n n"], t: _Vector) -> Excess:
         """The matrix that is `⪯ R₀` when `t` proves the matrix. It does not depend on δ."""
-        unscaled = functools.partial(self._ball, t, jnp.zeros_like(self.r0), jnp.ones_like(t))
+        unscaled = functools.partial(
+            self._ball, t, jnp.zeros_like(self.max_growth), jnp.ones_like(t)
+        )
         reach = jnp.sqrt(jnp.max(jnp.sum(unscaled(0.0).normalise(matrix) ** 2, axis=1)))
         return unscaled(reach).excess(matrix)
 
-    def proved_r0(self, matrix: Float[Array, "n n"], t: _Vector) -> _Scalar:
+    def proved_growth(self, matrix: Float[Array, "n n"], t: _Vector) -> _Scalar:
         """The smallest `R₀` whose ball holds the matrix, rounded up; infinite for a bad `t`."""
         excess = self.growth(matrix, t)
         value = largest_eigenvalue(excess.padded(1.0))
         # An eigenvalue's error is relative to the whole matrix, not to its own row.
         return jnp.where(jnp.isnan(value), jnp.inf, value + jnp.max(excess.margin))
 
-    def rate(self, r0: _Scalar, towards: int = 1) -> _Scalar:
+    def rate(self, max_growth: _Scalar, towards: int = 1) -> _Scalar:
         """The δ that belongs to `R₀`, rounded up, or down if `towards` is -1."""
-        nudge = 4 * epsilon(r0) * towards
-        terms = jnp.where(self.leak > 0, jnp.abs(r0) + self.leak * (1 + jnp.abs(self.alpha)), 0)
-        growth = r0 - self.leak * (1 + self.alpha) + nudge * terms
+        nudge = 4 * epsilon(max_growth) * towards
+        terms = jnp.where(
+            self.leak > 0, jnp.abs(max_growth) + self.leak * (1 + jnp.abs(self.alpha)), 0
+        )
+        growth = max_growth - self.leak * (1 + self.alpha) + nudge * terms
         step = self.h * growth
         euler = jnp.log1p(jnp.maximum(step + nudge * jnp.abs(step), -1))
         euler = euler * (1 + nudge * jnp.sign(euler)) / jnp.where(self.h > 0, 2 * self.h, 1)
@@ -134,17 +151,17 @@ class Family(NamedTuple):
         pole = 1 / (self.c**2 * self.h)
         high = pole * (1 - jnp.maximum(1e-3 * self.r**2, 8 * eps))
         # This far out, the flow's ball for m = 1 is a half-space to working precision.
-        reach = (size + jnp.abs(self.r0) + _SMALLEST_CERTIFICATE) / eps
+        reach = (size + jnp.abs(self.max_growth) + _SMALLEST_CERTIFICATE) / eps
         high = jnp.where(self.h > 0, high, reach)
-        deficit = -self.r0 * (1 + 32 * rounding(matrix)) / (self.alpha**2 * self.m)
+        deficit = -self.max_growth * (1 + 32 * rounding(matrix)) / (self.alpha**2 * self.m)
         floor = 0.1 * eps * jnp.minimum(size, pole) + _SMALLEST_CERTIFICATE
-        low = jnp.where(self.r0 < 0, deficit, 0) + floor
+        low = jnp.where(self.max_growth < 0, deficit, 0) + floor
         # At m = 1 the balls are nested, and the last holds them all.
         return jnp.where(self.r == 0, high, jnp.minimum(low, high)), high
 
     def certificate_for_radius(self, radius: _Scalar) -> _Scalar:
         """About the `t` at which the flow's radius, `√(t (R₀ + mt))`, reaches `radius`."""
-        by_slope, by_leak = radius / jnp.sqrt(self.m), radius**2 / jnp.maximum(self.r0, 0)
+        by_slope, by_leak = radius / jnp.sqrt(self.m), radius**2 / jnp.maximum(self.max_growth, 0)
         return jnp.nan_to_num(jnp.fmin(by_slope, by_leak))
 
     def widest_certificate(self, matrix: Float[Array, "n n"]) -> _Scalar:
@@ -156,5 +173,5 @@ class Family(NamedTuple):
 
     def is_empty(self) -> Bool[Array, ""]:
         """Whether the set has no interior: `R(t) ≤ 0` all the way to the end of the range."""
-        euler = self.r0 * self.c**2 * self.h + self.alpha**2 * self.m
-        return ~(jnp.where(self.h > 0, euler > 0, (self.m > 0) | (self.r0 > 0)))
+        euler = self.max_growth * self.c**2 * self.h + self.alpha**2 * self.m
+        return ~(jnp.where(self.h > 0, euler > 0, (self.m > 0) | (self.max_growth > 0)))

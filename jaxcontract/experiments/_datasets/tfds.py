@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from ._atomic import atomic_write
-from ._examples import CONVERTERS, Arrays, check_size
-from ._extras import require
-from ._npz_data import KERAS_NAMES, read_npz_data
-from ._reading import naming
+from .._extras import require
+from .._files.atomic import atomic_write
+from .._files.reading import naming
+from .examples import CONVERTERS, Arrays, check_size
+from .npz import KERAS_NAMES, read_npz_data
 
 _NAME = re.compile(r"([a-z][a-z0-9_]*)(/[\w-]+)?(:[\d.*]+)?")  # name/config:version
 

@@ -12,11 +12,11 @@ import scipy.io
 import scipy.sparse
 from numpy.typing import ArrayLike
 
-from ._atomic import atomic_write
-from ._matrix_limits import MAX_SIZE, check_shape
-from ._matrix_market import read_matrix_market, write_matrix_market
-from ._matrix_text import read_text
-from ._reading import check_real, naming, npy_header, npz_array, npz_headers
+from .atomic import atomic_write
+from .matrix_limits import MAX_SIZE, check_shape
+from .matrix_market import read_matrix_market, write_matrix_market
+from .matrix_text import read_text
+from .reading import check_real, naming, npy_header, npz_array, npz_headers
 
 _VARIABLE = "A"  # The name of the matrix in the .npz and .mat files written here.
 

@@ -6,11 +6,12 @@ from collections.abc import Callable
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import optax
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from .._checks import as_count
-from .._spectral.basics import norm as length
-from .._spectral.basics import select, tiny
+from ..._checks import as_count
+from ..._spectral.matrices import norm as length
+from ..._spectral.rounding import tiny
 
 Model = Callable[[Array], Float[Array, " classes"]]
 Range = tuple[float, float] | None
@@ -111,7 +112,7 @@ def _pgd(
                 jnp.where(gradient > 0, point < input_range[1], point > input_range[0]), gradient, 0
             )
         moved = _confined(point + stride * _steepest(gradient, norm), x, size, norm, input_range)
-        return (moved, select(is_better, (point, odds, fooled), best)), None
+        return (moved, optax.tree.where(is_better, (point, odds, fooled), best)), None
 
     # Strides fall from the whole size to 0, and the last pass only scores the last point.
     strides = size * jnp.linspace(1, 0, num_steps + 1, dtype=x.dtype) ** 2

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ._matrix_limits import MAX_SIZE, MAX_TEXT_BYTES, check_text_size
+from .matrix_limits import MAX_SIZE, MAX_TEXT_BYTES, check_text_size
 
 _MAX_LINES = MAX_SIZE + 100  # Room for titles and headers.
 # A comment has a space after its sign, so a row that starts with "#N/A" is not lost.

@@ -1,8 +1,4 @@
-"""Small matrix operations that the rest of the library shares."""
-
-import math
-from collections.abc import Callable
-from typing import Any, TypeVar
+"""Products, diagonals and eigenvalues of one matrix."""
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +6,6 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from .._batching import without_deadlock
-
-_Tree = TypeVar("_Tree")
 
 # The helpers that are called most are jitted only so that each is traced and lowered once.
 
@@ -37,12 +31,10 @@ def gram(x: Float[Array, "rows cols"]) -> Float[Array, "k k"]:
     return transpose_matmul(x, x)
 
 
-def times(
-    x: Float[Array, "rows cols"], factor: Float[Array, "k k"], multiply: Callable = matmul
-) -> Float[Array, "rows cols"]:
+def times(x: Float[Array, "rows cols"], factor: Float[Array, "k k"]) -> Float[Array, "rows cols"]:
     """Multiply `x` by a function of `gram(x)`, on the side where it fits."""
     # The factor is symmetric, and a CPU shares a transposed product among its cores.
-    return multiply(factor.T, x) if is_wide(x) else multiply(x, factor)
+    return matmul(factor.T, x) if is_wide(x) else matmul(x, factor)
 
 
 def sym(x: Float[Array, "n n"]) -> Float[Array, "n n"]:
@@ -116,39 +108,3 @@ def largest_eigenvalue(x: Float[Array, "n n"]) -> Float[Array, ""]:
 def norm(x: Array) -> Float[Array, ""]:
     """The Frobenius norm."""
     return jnp.sqrt(jnp.sum(x * x))
-
-
-def epsilon(x: Array | np.ndarray) -> float:
-    return float(jnp.finfo(x.dtype).eps)
-
-
-def tiny(x: Array) -> float:
-    return float(jnp.finfo(x.dtype).tiny)
-
-
-def rounding(x: Array | np.ndarray) -> float:
-    """The relative error allowed for forming and factorising a Gram matrix of `x`.
-
-    Independent errors grow as √n. The linear term covers sums of equal terms, whose errors align.
-    """
-    size = max(x.shape[-2:])
-    return epsilon(x) * (8 + 2 * math.sqrt(size) + size / 4)
-
-
-def unit_of(matrix: Array) -> Array:
-    """A power of two near the largest entry. Dividing by it is exact and prevents overflow."""
-    largest = jax.lax.stop_gradient(jnp.max(jnp.abs(matrix)))
-    return jnp.ldexp(jnp.ones_like(largest), jnp.frexp(largest)[1] - 1)
-
-
-def select(condition: Array, if_true: _Tree, if_false: _Tree) -> _Tree:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
-
-
-def rarely(condition: Array, branch: Callable[[_Tree], _Tree], value: _Tree) -> _Tree:
-    """`branch(value) if condition else value`. Unlike `lax.cond`, it still skips under `vmap`."""
-
-    def body(carry: tuple[Array, Any]) -> tuple[Array, Any]:
-        return jnp.zeros_like(condition), branch(carry[1])
-
-    return jax.lax.while_loop(lambda carry: carry[0], body, (condition, value))[1]

@@ -15,11 +15,11 @@ import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
-from .._models.classifier import Classifier
-from ._checkpoint import CHECKPOINT_FILE, describe_run, read_checkpoint, write_checkpoint
-from ._data import Dataset
-from ._model_files import MODEL_FILE, save
-from ._recipes import Recipe
+from ..._models.classifier import Classifier
+from .._datasets.load import Dataset
+from .._files.models import MODEL_FILE, save
+from .checkpoint import CHECKPOINT_FILE, describe_run, read_checkpoint, write_checkpoint
+from .recipes import Recipe
 
 _CHECKPOINT_SECONDS = 0.5  # epochs shorter than this are not each worth a write to disk
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import scipy.io
 
-from .._models.driven_ode import DrivenODE
-from .._nodes import Contractive
-from ._atomic import atomic_write
+from ..._models.driven_ode import DrivenODE
+from ..._nodes import Contractive
+from .atomic import atomic_write
 
 
 def export_matrices(path: str | os.PathLike[str], model: DrivenODE) -> None:

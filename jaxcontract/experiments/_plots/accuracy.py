@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from ._atomic import atomic_write
-from ._extras import require
+from .._extras import require
+from .._files.atomic import atomic_write
 
 NORM_NAMES = {"linf": "ℓ∞", "l2": "ℓ₂"}
 METHOD_NAMES = {"fgsm": "FGSM", "pgd": "PGD", "certified": "proved"}

@@ -10,17 +10,17 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from .._checks import as_count, as_positive
-from .._models.certify import margin_loss
-from .._models.classifier import Classifier
-from .._models.neural_ode import NeuralODE
-from .._models.potential_ode import PotentialODE
-from .._solvers.interface import AbstractSolver
-from .._spectral.basics import set_diagonal
-from .._transforms.keep_contractive import keep_contractive
-from .._transforms.tangent import tangent_gradients
-from ._attacks import fgsm
-from ._data import Dataset
+from ..._checks import as_count, as_positive
+from ..._models.certify import margin_loss
+from ..._models.classifier import Classifier
+from ..._models.neural_ode import NeuralODE
+from ..._models.potential_ode import PotentialODE
+from ..._solvers.interface import AbstractSolver
+from ..._spectral.matrices import set_diagonal
+from ..._transforms.keep_contractive import keep_contractive
+from ..._transforms.tangent import tangent_gradients
+from .._datasets.load import Dataset
+from .attacks import fgsm
 
 _MIN_STEPS = 3000  # by default a small data set gets more epochs, to train at least this long
 

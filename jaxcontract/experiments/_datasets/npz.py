@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from ._examples import CONVERTERS, Arrays, check_size
-from ._reading import check_real, naming, npz_array, npz_headers
+from .._files.reading import check_real, naming, npz_array, npz_headers
+from .examples import CONVERTERS, Arrays, check_size
 
 KERAS_NAMES = ("x_train", "y_train", "x_test", "y_test")
 _SPELLINGS = {"x": "x|images|inputs|data|features", "y": "y|labels|targets"}
