@@ -1,15 +1,19 @@
 """The public names. The package loads this module when one of them is first used."""
 
-from ._bounds import LogNormBounds, SlopeBracket, critical_slope, log_norm, log_norm_bounds
 from ._constraint import Contraction
+from ._critical_slope import SlopeBracket, critical_slope
+from ._log_norm import LogNormBounds, log_norm, log_norm_bounds
 from ._models.activations import Activation, LeakyReLU, ReLU, SmoothLeakyReLU, Tanh
-from ._models.certify import certified_radius, margin_loss
+from ._models.block import AbstractBlock
+from ._models.certify import certified_radius, lipschitz_bound, margin_loss
 from ._models.classifier import Classifier
 from ._models.driven_ode import DrivenODE, GainReport
-from ._models.lipschitz import lipschitz_bound
+from ._models.fixed_steps import RK4
 from ._models.neural_ode import NeuralODE
 from ._models.potential_ode import PotentialODE
-from ._nodes import Contractive, NormCapped
+from ._nodes.abstract import AbstractNode, Proposal, Settled
+from ._nodes.contractive import Contractive
+from ._nodes.norm_capped import NormCapped
 from ._project import Projection, project
 from ._solvers.gradient_flow import GradientFlow
 from ._solvers.splitting import Splitting
@@ -20,6 +24,9 @@ from ._transforms.tangent import tangent_gradients
 from ._verify import Verdict, verify
 
 __all__ = [
+    "RK4",
+    "AbstractBlock",
+    "AbstractNode",
     "Activation",
     "Classifier",
     "Contraction",
@@ -35,7 +42,9 @@ __all__ = [
     "ParamsVerdict",
     "PotentialODE",
     "Projection",
+    "Proposal",
     "ReLU",
+    "Settled",
     "SlopeBracket",
     "SmoothLeakyReLU",
     "Splitting",

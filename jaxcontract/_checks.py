@@ -1,15 +1,37 @@
 """Checks of arguments, shared by the entry points."""
 
+import inspect
 import math
 import operator
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
 MAX_SIZE = 8192  # a solver holds about 100 matrices of this size: 27 GB in float32
+
+
+class FinalIfConcrete(eqx.Module):
+    """Only abstract classes can be subclassed: an override would inherit another model's proof."""
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for base in cls.__bases__:
+            if FinalIfConcrete in base.__mro__[1:] and not inspect.isabstract(base):
+                raise TypeError(
+                    f"{base.__name__} is final, since its proof would not hold for a subclass. "
+                    "Subclass jaxcontract.AbstractBlock or AbstractNode, and hold it as a field."
+                )
+
+
+def recheck(module: eqx.Module) -> None:
+    """Run the checks that Equinox runs after `__init__`, which editing and loading bypass."""
+    for cls in type(module).__mro__:
+        if "__check_init__" in vars(cls):
+            vars(cls)["__check_init__"](module)
 
 
 def as_number(value: Any, name: str) -> float:
@@ -28,16 +50,23 @@ def as_positive(value: Any, name: str) -> float:
     return number
 
 
-def as_count(value: Any, name: str) -> int:
+def as_count(value: Any, name: str, limit: float = math.inf) -> int:
     if not hasattr(value, "__index__") or operator.index(value) < 1:
         raise ValueError(f"{name} must be a positive integer, got {value!r}.")
+    if value > limit:
+        raise ValueError(f"{name} is {value:,}, and the limit is {limit:,}.")
     return operator.index(value)
 
 
-def is_diagonal(perturbation: str) -> bool:
-    if perturbation not in ("full", "diagonal"):
-        raise ValueError(f"perturbation must be 'full' or 'diagonal', got {perturbation!r}.")
-    return perturbation == "diagonal"
+def check_finite(tree: Any) -> None:
+    """On the host, for every array of a model."""
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        if isinstance(leaf, jax.core.Tracer):
+            raise TypeError(
+                "This runs on the host, so it cannot be called under jit, vmap or grad."
+            )
+        if eqx.is_inexact_array(leaf) and not np.all(np.isfinite(leaf)):
+            raise ValueError(f"params{jax.tree_util.keystr(path)} contains NaN or Inf.")
 
 
 def check_precision(array: Any, name: str) -> None:
@@ -48,13 +77,17 @@ def check_precision(array: Any, name: str) -> None:
         )
 
 
+def check_matrix(shape: tuple[int, ...], name: str) -> None:
+    if len(shape) < 2 or 0 in shape:
+        raise ValueError(f"{name} is empty or not a matrix: it has shape {shape}.")
+    if min(shape[-2:]) > MAX_SIZE:
+        raise ValueError(f"{name} has {shape[-2]} rows, and the limit is {MAX_SIZE}.")
+
+
 def check_square(shape: tuple[int, ...], name: str) -> None:
     if len(shape) < 2 or shape[-1] != shape[-2]:
         raise ValueError(f"{name} must be square in its last two axes, got shape {shape}.")
-    if 0 in shape:
-        raise ValueError(f"{name} is empty: it has shape {shape}.")
-    if shape[-1] > MAX_SIZE:
-        raise ValueError(f"{name} has {shape[-1]} rows, and the limit is {MAX_SIZE}.")
+    check_matrix(shape, name)
 
 
 def check_stack(shape: tuple[int, ...], name: str, stacked: bool) -> None:

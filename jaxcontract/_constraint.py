@@ -11,8 +11,17 @@ from jax.typing import DTypeLike
 
 from ._balls import CertifiedBalls
 from ._checks import as_number
+from ._runge_kutta import LEAST_AMPLIFICATION, STAGES, euler_growth, method_rate
 
 _LARGEST_GROWTH = 40.0  # δ·h; beyond it e^{2δh} overflows float32
+
+
+class NoInteriorError(ValueError):
+    """`fact` names no argument but `delta`, so that a model can add a remedy in its own terms."""
+
+    def __init__(self, fact: str, remedy: str = ""):
+        super().__init__(f"{fact} {remedy}")
+        self.fact = fact
 
 
 @jax.tree_util.register_pytree_node_class
@@ -27,22 +36,25 @@ class Contraction:
 
     Attributes:
         min_slope: `m`, the smallest slope of σ. Its largest must be at most 1.
-        euler_step: `h` if Euler's method integrates the ODE, `None` for the exact flow.
+        euler_step: `h` if fixed steps integrate the ODE, `None` for the exact flow.
         delta: The rate δ: negative contracts, positive bounds the growth. It may be a tracer.
         leak: The linear decay, which lets tanh and ReLU (`m = 0`) contract.
+        method: `"euler"`, `"heun"` or `"rk4"`: the steps of size `h` that run. The last two are
+            held to Euler's condition, at the rate that makes their own δ.
 
     Raises:
         ValueError: If no matrix, or only a set without interior, meets the condition.
 
     Example:
         >>> jc.Contraction(min_slope=0.1, euler_step=None, delta=-0.2)
-        Contraction(min_slope=0.1, euler_step=None, delta=-0.2, leak=0.0)
+        Contraction(min_slope=0.1, euler_step=None, delta=-0.2, leak=0.0, method='euler')
     """
 
     min_slope: float
     euler_step: float | None
     delta: Any = 0.0
     leak: float = 0.0
+    method: str = "euler"
 
     def __post_init__(self) -> None:
         traced = isinstance(self.delta, jax.core.Tracer)
@@ -58,6 +70,10 @@ class Contraction:
             )
         if self.leak < 0:
             raise ValueError(f"leak must not be negative, got {self.leak}.")
+        if self.method not in (STAGES if self.euler_step else ["euler"]):
+            raise ValueError(
+                f"method must be 'euler', or with an euler_step 'heun' or 'rk4', got {self.method!r}."
+            )
         if not traced:
             self._check_interior()
         elif self.delta.shape != ():
@@ -70,27 +86,28 @@ class Contraction:
             remedy = "Raise leak or delta, or use an activation with min_slope > 0."
         else:
             floor = abs(1 - h * self.leak) * (1 - m) / (1 + m)
-            slowest = math.log(floor) / h if floor > 0 else -math.inf
+            floor = max(floor, 0 if self.method == "euler" else LEAST_AMPLIFICATION)
+            rate = np.log(floor) / h if floor > 0 else -math.inf
+            slowest = float(method_rate(self.method, rate, h, np))
             remedy = "Raise delta or min_slope, or bring euler_step·leak closer to 1."
             if abs(self.delta) * h > _LARGEST_GROWTH:
-                raise ValueError(f"|delta|·euler_step must be at most {_LARGEST_GROWTH:g}.")
+                raise ValueError(f"|delta| must be at most {_LARGEST_GROWTH / h:g} for this step.")
         if self.delta <= slowest:
             kind = "empty" if self.delta < slowest else "degenerate (it has no interior)"
-            raise ValueError(
-                f"The set of {self} is {kind}: delta must exceed {slowest + 0.0:.6g}. {remedy}"
-            )
+            fact = f"The set for delta={self.delta:g} is {kind}: delta must exceed {slowest + 0.0:.6g}."
+            raise NoInteriorError(fact, remedy)
 
     def tree_flatten(self) -> tuple[tuple, tuple]:
         # A number stays static, so that float32 never rounds it; only a tracer is a leaf.
         traced = not isinstance(self.delta, float)
-        static = (self.min_slope, self.euler_step, self.leak)
+        static = (self.min_slope, self.euler_step, self.leak, self.method)
         return ((self.delta,), static) if traced else ((), (*static, self.delta))
 
     @classmethod
     def tree_unflatten(cls, static: tuple, leaves: tuple) -> "Contraction":
         self = object.__new__(cls)  # JAX unflattens with placeholders, which must not be checked
-        values = zip(("min_slope", "euler_step", "leak", "delta"), (*static, *leaves), strict=True)
-        self.__dict__.update(values)
+        names = "min_slope", "euler_step", "leak", "method", "delta"
+        self.__dict__.update(zip(names, (*static, *leaves), strict=True))
         return self
 
 
@@ -102,7 +119,7 @@ def balls_of(constraint: Contraction, dtype: DTypeLike) -> CertifiedBalls:
     h, leak = constraint.euler_step or 0.0, constraint.leak
     xp: Any = np if isinstance(rate, float) else jnp
     rate = np.float64(rate) if xp is np else jnp.asarray(rate).astype(dtype)
-    growth = xp.expm1(rate * h) / h if h else rate
+    growth = euler_growth(constraint.method, xp.expm1(rate * h), xp) / h if h else rate
     max_growth = (growth + leak) * (2 + h * (growth - leak))
     if leak and (h or xp is jnp):
         # Either factor can cancel, so round down by the size of their terms.

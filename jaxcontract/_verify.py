@@ -1,7 +1,9 @@
 """`verify`: an independent last word on a stored matrix, in float64 on the host."""
 
 import dataclasses
+import decimal
 import functools
+import math
 from typing import Any, Literal
 
 import jax
@@ -10,14 +12,22 @@ import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from ._balls import CertifiedBalls
-from ._bounds import NUM_STARTS, search
-from ._checks import check_certificate, check_square
+from ._checks import check_certificate, check_square, check_stack
 from ._constraint import Contraction, balls_of
+from ._runge_kutta import method_rate
 from ._solvers import corners
-from ._spectral.rounding import unit_of
+from ._solvers.best_certificate import search
 
 _THOROUGH_LIMIT = 256  # above this size the search stops once the verdict is clear
 _LARGEST_ENTRY = 1e100
+_NEGLIGIBLE = 1e-140  # beside the largest entry. XLA takes the square of a smaller number for 0.
+FOR_THE_FLOW = " for the exact flow"
+
+
+def outward(bound: float, rounding: str = decimal.ROUND_CEILING) -> str:
+    """Six digits of a bound, rounded so that it still holds."""
+    # From the shortest repr, so that a bound equal to δ = -0.2 is printed as that.
+    return f"{float(decimal.Context(6, rounding).create_decimal(repr(float(bound)))):.6g}"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -28,24 +38,38 @@ class Verdict:
 
     Attributes:
         status: `"proved"`, `"refuted"`, or `"unknown"` when δ lies between the bounds.
-        lower: The rate that the witness attains, so the true rate is no lower.
-        upper: The rate that is proved. For a `NormCapped` weight both bound the norm.
-        slopes: The diagonal of the witness `D`; `None` for a `NormCapped` weight.
+        lower: The rate that the witness attains, so the true rate is no lower. For Heun's method
+            and RK4 it is the least that Euler's condition could prove.
+        upper: The rate that is proved. For a weight with no `slopes`, both bound its norm.
+        slopes: The diagonal of the witness `D`, or `None`.
+        exact_flow: Whether it is about the exact flow, and not about any solver's steps.
+        stack_size: The number of separate matrices that it describes.
     """
 
     status: Literal["proved", "refuted", "unknown"]
     lower: float
     upper: float
     slopes: np.ndarray | None = None
+    exact_flow: bool = False
+    stack_size: int = 1
 
     def __bool__(self) -> bool:
         return self.status == "proved"
 
+    def __str__(self) -> str:
+        scope = FOR_THE_FLOW * self.exact_flow
+        scope += f", as a stack of {self.stack_size} separate matrices" * (self.stack_size > 1)
+        lower, name = (
+            outward(self.lower, decimal.ROUND_FLOOR),
+            "norm" if self.slopes is None else "rate",
+        )
+        return f"{self.status}{scope}: {lower} <= {name} <= {outward(self.upper)}"
+
     @classmethod
-    def of(cls, lower: float, upper: float, limit: float, slopes: np.ndarray | None) -> "Verdict":
-        if upper <= limit:
-            return cls("proved", lower, upper, slopes)
-        return cls("refuted" if lower > limit else "unknown", lower, upper, slopes)
+    def of(cls, lower: float, upper: float, limit: float, **fields: Any) -> "Verdict":
+        """The verdict on a quantity that lies in `[lower, upper]` and must not exceed `limit`."""
+        status: Any = "proved" if upper <= limit else "refuted" if lower > limit else "unknown"
+        return cls(status, lower, upper, **fields)
 
 
 @jax.jit
@@ -61,51 +85,63 @@ def _search(matrix: Array, balls: CertifiedBalls) -> Any:
 
 @functools.partial(jax.jit, static_argnums=3)
 def _bracket(
-    matrix: Array, balls: CertifiedBalls, dual: Array | None, starts: int, upper: Array
+    matrix: Array, balls: CertifiedBalls, dual: Array | None, starts: int, upper: Array, lost: Array
 ) -> tuple:
     value, corner = corners.worst_corner(matrix, balls, dual, starts)
-    error = corners.value_error(matrix, balls)
+    error = corners.value_error(matrix, balls) + lost
     # With one corner, or all corners equal, any search is an enumeration.
     is_exact = (len(matrix) <= corners.ENUMERATION_LIMIT) | (balls.r == 0) | jnp.all(matrix == 0)
-    upper = jnp.where(is_exact, jnp.minimum(upper, value + error), upper)
+    upper = jnp.where(is_exact, jnp.minimum(upper + lost, value + error), upper + lost)
     return balls.rate(value - error, -1), balls.rate(upper), upper <= balls.max_growth, corner
 
 
 def _verify_one(matrix: np.ndarray, constraint: Contraction, t: np.ndarray | None) -> Verdict:
-    unit = float(unit_of(jnp.asarray(matrix)))
-    scaled, balls = jnp.asarray(matrix / unit), balls_of(constraint, jnp.float64)
-    balls = balls.rescaled(jnp.asarray(unit))
-    proved, max_growth, dual = False, np.inf, None
+    # NumPy does the scaling, since XLA takes a denormal number for 0.
+    balls, step = balls_of(constraint, jnp.float64), constraint.euler_step or 0.0
+    size = max(np.abs(matrix).max(), max(abs(balls.max_growth), balls.leak) / _LARGEST_ENTRY)
+    unit = math.ldexp(1, math.frexp(size)[1] - 1)
+    given = np.append(matrix, [constraint.delta, constraint.leak])
+    is_lost = np.any((given != 0) & (np.abs(given) / unit < _NEGLIGIBLE))
+    lost = 4 * matrix.size * _NEGLIGIBLE * bool(is_lost or (step and step * unit < _NEGLIGIBLE))
+    scaled, balls = matrix / unit, balls.rescaled(np.float64(unit))
+    proved, growth, dual = False, np.inf, None
     if t is not None:
-        proved, max_growth = _check(scaled, balls, t / unit)
+        proved, growth = _check(scaled, balls, t / unit)
     if not proved:
-        found, dual, _ = _search(scaled, balls)
-        proved, found_growth = _check(scaled, balls, found)
-        max_growth = min(max_growth, found_growth)
-    starts = NUM_STARTS if dual is not None and len(matrix) <= _THOROUGH_LIMIT else 2
-    lower, upper, fits, corner = _bracket(scaled, balls, dual, starts, jnp.float64(max_growth))
-    upper = float(upper) * unit
-    if proved or fits:
-        upper = min(upper, constraint.delta)
+        best = _search(scaled, balls)
+        proved, found_growth = _check(scaled, balls, best.certificate)
+        growth, dual = min(growth, found_growth), best.dual
+    starts = corners.NUM_STARTS if dual is not None and len(matrix) <= _THOROUGH_LIMIT else 2
+    *rates, fits, corner = _bracket(scaled, balls, dual, starts, jnp.float64(growth), lost)
+    lower, upper = (
+        # A rate that underflows on its way back must keep its side of zero.
+        method_rate(constraint.method, np.nextafter(rate * unit, sign * np.inf), step, np, sign)
+        for rate, sign in zip(map(float, rates), (-1, 1), strict=True)
+    )
+    upper = min(upper, constraint.delta) if proved or fits else upper
     slopes = np.where(corner, 1.0, constraint.min_slope)
-    return Verdict.of(float(lower) * unit, upper, constraint.delta, slopes)
+    return Verdict.of(float(lower), float(upper), constraint.delta, slopes=slopes)
 
 
-def as_host_matrices(matrix: ArrayLike, name: str = "matrix") -> np.ndarray:
+def as_host_matrices(matrix: ArrayLike) -> np.ndarray:
     if isinstance(matrix, jax.core.Tracer):
         raise TypeError("verify runs on the host, so it cannot be called under jit, vmap or grad.")
     if np.iscomplexobj(matrix):
-        raise TypeError(f"{name} must be real, but it is complex.")
+        raise TypeError("matrix must be real, but it is complex.")
     values = np.asarray(matrix, np.float64)
     if not np.all(np.isfinite(values)):
-        raise ValueError(f"{name} contains NaN or Inf.")
+        raise ValueError("matrix contains NaN or Inf.")
     if np.any(np.abs(values) > _LARGEST_ENTRY):
-        raise ValueError(f"{name} has entries beyond the limit of {_LARGEST_ENTRY:g}.")
+        raise ValueError(f"matrix has entries beyond the limit of {_LARGEST_ENTRY:g}.")
     return values
 
 
 def verify(
-    matrix: ArrayLike, constraint: Contraction, certificate: ArrayLike | None = None
+    matrix: ArrayLike,
+    constraint: Contraction,
+    certificate: ArrayLike | None = None,
+    *,
+    stacked: bool = False,
 ) -> Verdict:
     """Prove or refute that a matrix, exactly as stored, is admissible.
 
@@ -113,9 +149,10 @@ def verify(
     unknown. Above that, a proof needs a certificate and a refutation needs a witness.
 
     Args:
-        matrix: A square matrix, or a stack of them.
+        matrix: A square matrix.
         constraint: The condition to check.
         certificate: A certificate to try first. If there is none or it fails, one is searched for.
+        stacked: Whether leading axes are separate matrices.
 
     Example:
         >>> constraint = jc.Contraction(min_slope=0.1, euler_step=0.1)
@@ -125,15 +162,18 @@ def verify(
         'refuted'
     """
     check_square(np.shape(matrix), "matrix")
+    check_stack(np.shape(matrix), "matrix", stacked)
     matrices = as_host_matrices(matrix)
     certificates = None if certificate is None else np.asarray(certificate, np.float64)
     if certificates is not None:
         check_certificate(certificates.shape, matrices.shape)
-    with jax.enable_x64(True), jax.default_device(jax.local_devices(backend="cpu")[0]):
+    cpu = jax.local_devices(backend="cpu")[0]
+    with jax.enable_x64(True), jax.default_device(cpu), np.errstate(all="ignore"):
         verdicts = [
             _verify_one(matrices[i], constraint, None if certificates is None else certificates[i])
             for i in np.ndindex(matrices.shape[:-2])
         ]
     worst = max(verdicts, key=lambda verdict: verdict.lower)
     upper = max(verdict.upper for verdict in verdicts)
-    return Verdict.of(worst.lower, upper, constraint.delta, worst.slopes)
+    scope = {"exact_flow": constraint.euler_step is None, "stack_size": len(verdicts)}
+    return Verdict.of(worst.lower, upper, constraint.delta, slopes=worst.slopes, **scope)

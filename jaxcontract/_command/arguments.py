@@ -60,7 +60,7 @@ def make_parser() -> argparse.ArgumentParser:
     check = commands.add_parser(
         "check",
         help="prove or refute that a matrix or a saved model is admissible",
-        epilog="Exit status: 0 proved, 1 refuted, 3 unknown, 2 bad input.",
+        epilog="Exit status: 0 proved, 1 refuted, 3 unknown or unconstrained, 2 bad input, 4 a crash.",
     )
     check.add_argument("file", metavar="FILE", help=f"{_MATRIX}, or a saved model")
     _add_constraint(check)

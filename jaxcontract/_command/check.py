@@ -14,10 +14,10 @@ from .common import (
     EXIT_STATUS,
     constraint_from,
     print_json,
-    print_verdicts,
     verdict_fields,
-    verdict_text,
 )
+
+_SHOWN = 12
 
 
 def _check_model(args: argparse.Namespace) -> str:
@@ -28,9 +28,11 @@ def _check_model(args: argparse.Namespace) -> str:
         verdicts = verify_params(load(args.file))
     if args.json:
         weights = {name: verdict_fields(verdict) for name, verdict in verdicts.verdicts.items()}
-        print_json({"status": verdicts.status, "weights": weights})
+        print_json(
+            {"status": verdicts.status, "weights": weights, "unconstrained": verdicts.unconstrained}
+        )
     else:
-        print_verdicts(verdicts)
+        print(verdicts)
     return verdicts.status
 
 
@@ -40,9 +42,11 @@ def _check_matrix(args: argparse.Namespace) -> str:
     if args.json:
         print_json(verdict_fields(verdict))
     else:
-        print(f"{verdict_text(verdict)}, and delta is {constraint.delta:g}")
+        print(f"{verdict}, and delta is {constraint.delta:g}")
         if verdict.status == "refuted" and verdict.slopes is not None:
-            print("witness: D = diag(" + ", ".join(f"{slope:g}" for slope in verdict.slopes) + ")")
+            slopes = [f"{slope:g}" for slope in verdict.slopes]
+            rest = f", ...); --json gives all {len(slopes)} slopes" if slopes[_SHOWN:] else ")"
+            print(f"witness: D = diag({', '.join(slopes[:_SHOWN])}{rest}")
     return verdict.status
 
 

@@ -1,16 +1,20 @@
 """What the subcommands share: the constraint from its flags, and how results are printed."""
 
 import argparse
-import decimal
 import json
 import math
 from typing import Any
 
 from .._constraint import Contraction
-from .._transforms.params import ParamsVerdict
-from .._verify import Verdict
+from .._verify import FOR_THE_FLOW, Verdict
 
-EXIT_STATUS = {"proved": 0, "refuted": 1, "unknown": 3}
+EXIT_STATUS = {
+    "proved": 0,
+    "proved" + FOR_THE_FLOW: 0,
+    "refuted": 1,
+    "unknown": 3,
+    "unconstrained": 3,
+}
 
 
 def constraint_from(args: argparse.Namespace) -> Contraction:
@@ -27,27 +31,11 @@ def constraint_from(args: argparse.Namespace) -> Contraction:
     )
 
 
-def outward(bound: float, rounding: str = decimal.ROUND_CEILING) -> str:
-    """Six digits of a bound, rounded so that it still holds."""
-    # From the shortest repr, so that a bound equal to δ = -0.2 is printed as that.
-    return f"{float(decimal.Context(6, rounding).create_decimal(repr(float(bound)))):.6g}"
-
-
-def verdict_text(verdict: Verdict) -> str:
-    quantity = "norm" if verdict.slopes is None else "rate"
-    lower = outward(verdict.lower, decimal.ROUND_FLOOR)
-    return f"{verdict.status}: {lower} <= {quantity} <= {outward(verdict.upper)}"
-
-
-def print_verdicts(verdicts: ParamsVerdict) -> None:
-    for name, verdict in verdicts.verdicts.items():
-        print(f"{name.removeprefix('params.'):<18} {verdict_text(verdict)}")
-
-
 def verdict_fields(verdict: Verdict) -> dict[str, Any]:
     slopes = None if verdict.slopes is None else verdict.slopes.tolist()
     lower, upper = map(finite_or_none, (verdict.lower, verdict.upper))
-    return {"status": verdict.status, "lower": lower, "upper": upper, "slopes": slopes}
+    fields = {"status": verdict.status, "lower": lower, "upper": upper, "slopes": slopes}
+    return fields | {"exact_flow": verdict.exact_flow, "text": str(verdict)}
 
 
 def finite_or_none(value: float) -> float | None:

@@ -4,12 +4,13 @@ import argparse
 import dataclasses
 from pathlib import Path
 
-from .._models.lipschitz import lipschitz_bound
+from .._models.certify import lipschitz_bound
 from .._transforms.params import verify_params
+from .._verify import outward
 from ..experiments import RECIPES, attacked_accuracy, certified_accuracy, fgsm, load_data, train
 from ..experiments._classification.training import check_free
 from ..experiments._extras import require
-from .common import EXIT_STATUS, outward, print_verdicts
+from .common import EXIT_STATUS
 
 _ATTACK_SIZE, _RADIUS = 0.06, 1.0
 
@@ -42,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
     print(f"proved accuracy    {proved:.2f} % at L2 radius {_RADIUS}")
     print(f"slow path          {100 * slow_fraction:.2f} % of steps")
     verdicts = verify_params(model)
-    print_verdicts(verdicts)
+    print(verdicts)
     print(f"Lipschitz bound    {outward(float(lipschitz_bound(model)))} from input to logits")
     if args.out is not None:
         print(f"saved in           {args.out}")

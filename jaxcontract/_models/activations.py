@@ -13,6 +13,9 @@ import numpy as np
 from jaxtyping import Array
 
 from .._checks import as_number
+from .._spectral.matrices import norm
+from .._spectral.rounding import epsilon
+from .block import AbstractBlock
 
 
 def _as_slope(value: Any) -> float:
@@ -21,7 +24,7 @@ def _as_slope(value: Any) -> float:
     return slope
 
 
-class AbstractActivation(eqx.Module):
+class AbstractActivation(AbstractBlock):
     """An entrywise function whose slopes all lie in `[min_slope, 1]`."""
 
     if TYPE_CHECKING:
@@ -33,8 +36,23 @@ class AbstractActivation(eqx.Module):
         min_slope: eqx.AbstractVar[float]
 
     @abc.abstractmethod
-    def __call__(self, z: Array) -> Array:
-        """Apply it to each entry."""
+    def _apply(self, z: Array) -> Array: ...
+
+    def __call__(self, x: Any, *, key: Any = None) -> Array:
+        return self._apply(x)
+
+    def nodes(self) -> dict:
+        return {}
+
+    def lipschitz(self, exact_flow: bool) -> Array:
+        return jnp.asarray(1.0)
+
+    def offset(self, bias: Array) -> Array:
+        """The `c` in `‖σ(z + bias)‖ ≤ ‖z‖ + c`."""
+        return norm(bias) + norm(self(jnp.zeros_like(bias)))
+
+    def rounding_error(self, x: Array, reach: Array) -> Array:
+        return 8 * epsilon(self(x * 1.0)) * (self.offset(x * 1.0) + reach)
 
 
 def _tanh_part(min_slope: float, z: Array) -> tuple[Array, float]:
@@ -64,7 +82,7 @@ class SmoothLeakyReLU(AbstractActivation):
         if self.min_slope < 1e-12:
             raise ValueError("SmoothLeakyReLU needs min_slope > 0. For 0, use ReLU() or Tanh().")
 
-    def __call__(self, z: Array) -> Array:
+    def _apply(self, z: Array) -> Array:
         return _smooth_leaky_relu(self.min_slope, z)
 
 
@@ -73,7 +91,7 @@ class LeakyReLU(AbstractActivation):
 
     min_slope: float = eqx.field(default=0.1, static=True, converter=_as_slope)
 
-    def __call__(self, z: Array) -> Array:
+    def _apply(self, z: Array) -> Array:
         return jax.nn.leaky_relu(z, self.min_slope)
 
 
@@ -82,7 +100,7 @@ class ReLU(AbstractActivation):
 
     min_slope: ClassVar[float] = 0.0
 
-    def __call__(self, z: Array) -> Array:
+    def _apply(self, z: Array) -> Array:
         return jax.nn.relu(z)
 
 
@@ -91,14 +109,15 @@ class Tanh(AbstractActivation):
 
     min_slope: ClassVar[float] = 0.0
 
-    def __call__(self, z: Array) -> Array:
+    def _apply(self, z: Array) -> Array:
         return jnp.tanh(z)
 
 
 class Activation(AbstractActivation):
     """Your own entrywise function, with your word that its slopes lie in `[min_slope, 1]`.
 
-    The claim is spot-checked on [-100, 100], which catches mistakes but is no proof.
+    It is applied to one number at a time. The slopes are spot-checked up to ±1e6, which catches
+    mistakes but is no proof.
 
     Example:
         >>> jc.Activation(jax.nn.softplus, min_slope=0.0).min_slope
@@ -109,17 +128,23 @@ class Activation(AbstractActivation):
     min_slope: float = eqx.field(static=True, converter=_as_slope)
 
     def __check_init__(self) -> None:
-        z = np.sinh(np.linspace(-5.3, 5.3, 400, dtype=np.float32))
+        z = np.sinh(np.linspace(-19.2, 19.2, 8000)).astype(np.float32) / 100
         with jax.ensure_compile_time_eval():
-            slopes = np.diff(np.asarray(self.function(jnp.asarray(z)))) / np.diff(z)
-        if not (slopes.min() >= self.min_slope - 1e-4 and slopes.max() <= 1 + 1e-4):
+            try:
+                values = np.asarray(self(jnp.asarray(z)), np.float64)
+                np.testing.assert_allclose(self.function(jnp.asarray(z)), values, 1e-5, 1e-6)
+            except (AssertionError, IndexError, TypeError, ValueError) as error:
+                raise ValueError("The activation must act on each entry by itself.") from error
+        slopes = np.diff(values) / np.diff(z)
+        noise = 8 * epsilon(z) * (np.abs(values[1:]) + np.abs(z[1:]) + 1) / np.diff(z)
+        if not np.all((slopes >= self.min_slope - noise) & (slopes <= 1 + noise)):
             raise ValueError(
                 f"The activation has slopes from {slopes.min():.3g} to {slopes.max():.3g}, which "
                 f"is not within [{self.min_slope:g}, 1]."
             )
 
-    def __call__(self, z: Array) -> Array:
-        return self.function(z)
+    def _apply(self, z: Array) -> Array:
+        return jnp.vectorize(self.function)(z)
 
 
 def check_activation(activation: Any) -> None:

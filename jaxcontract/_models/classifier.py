@@ -7,18 +7,62 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from .._checks import as_count, as_positive
-from .._nodes import NormCapped, matrix_of
-from .lipschitz import AbstractModel, norm_bound, rounded_up
+from .._nodes.abstract import matrix_of
+from .._nodes.norm_capped import NormCapped
+from .._spectral.matrices import norm
+from .._spectral.rounding import epsilon
+from .block import AbstractBlock, check_shapes, rounded_up
+from .chain import Affine, Chain, layers_of
 from .neural_ode import NeuralODE
-from .potential_ode import PotentialODE, orthonormal_start
+from .potential_ode import orthonormal_start
+from .scaling import as_array, per_channel, standardised
 
-Block = NeuralODE | PotentialODE
+
+class _Input(AbstractBlock):
+    """Flattens, centres and scales one input."""
+
+    mean: tuple[float, ...] = eqx.field(static=True)
+    scale: float = eqx.field(static=True)
+    pixels: bool | None = eqx.field(static=True)
+    dtype: Any = eqx.field(static=True)
+
+    def _in_its_units(self, x: Any) -> Any:
+        if x.size != len(self.mean):
+            raise ValueError(
+                f"The model takes one input of {len(self.mean)} values, got shape {x.shape}. "
+                "For a batch, use jax.vmap."
+            )
+        if self.pixels and x.dtype == np.uint8:
+            return x.ravel() / 255
+        if self.pixels is not False and jnp.issubdtype(x.dtype, jnp.integer):
+            message = (
+                "The model was trained on inputs in [0, 1]. Pass floats, such as pixels / 255."
+            )
+            x = eqx.error_if(jnp.asarray(x), jnp.any(x > 1), message)
+        return x.ravel()
+
+    def __call__(self, x: Any, *, key: Any = None) -> Array:
+        x = self._in_its_units(as_array(x))
+        dtype = jnp.result_type(x, self.dtype)
+        return standardised(x, self.mean, self.scale, dtype)
+
+    def nodes(self) -> dict:
+        return {}
+
+    def lipschitz(self, exact_flow: bool) -> Array:
+        return rounded_up(1 / jnp.asarray(self.scale, self.dtype))
+
+    def rounding_error(self, x: Array, reach: Array) -> Array:
+        centred = self(x)
+        size = norm(centred) + (reach + float(np.linalg.norm(self.mean))) / self.scale
+        return 2 * epsilon(centred) * size
 
 
-class Classifier(AbstractModel):
+class Classifier(AbstractBlock):
     """`x ↦ head(blocks(encoder((x - input_mean) / input_scale)))`, from one input to its logits.
 
     The encoder's norm is capped, because a free one grows until it has undone the contraction.
@@ -30,13 +74,16 @@ class Classifier(AbstractModel):
         (10,)
     """
 
-    input_mean: Float[Array, " in_size"]
     encoder: NormCapped | Float[Array, "width in_size"]
     encoder_bias: Float[Array, " width"]
-    blocks: tuple[Block, ...]
+    blocks: tuple[Any, ...]
     head: Float[Array, "classes width"]
     head_bias: Float[Array, " classes"]
+    centre: tuple[float, ...] = eqx.field(
+        static=True, repr=False
+    )  # static, so that it never decays
     input_scale: float = eqx.field(static=True)
+    pixels: bool | None = eqx.field(static=True, default=False)
 
     def __init__(
         self,
@@ -46,11 +93,12 @@ class Classifier(AbstractModel):
         key: PRNGKeyArray,
         width: int = 64,
         delta: float | None = 0.0,
-        blocks: Sequence[Block] | None = None,
+        blocks: Sequence[Any] | None = None,
         max_norm: float | None = 1.0,
         orthonormal: bool = False,
         input_mean: ArrayLike = 0.0,
         input_scale: float = 1.0,
+        pixels: bool | None = False,
     ):
         """Build a model that is admissible from the start.
 
@@ -60,11 +108,13 @@ class Classifier(AbstractModel):
             key: The random key for the weights.
             width: The size of the state.
             delta: The rate of the default block, or `None` for no constraint on it.
-            blocks: Blocks of this width, in place of the default `NeuralODE`.
+            blocks: Blocks or chains that keep this width, in place of the default `NeuralODE`.
             max_norm: The cap on the encoder's norm, or `None` for no cap.
             orthonormal: Whether the encoder keeps all its singular values at the cap.
             input_mean: A number or one input, to subtract. It is not trained.
             input_scale: A number to divide by.
+            pixels: Whether its inputs lie in [0, 1], so that `uint8` ones are first divided by 255.
+                Radii are then in units of that range. `None` refuses integers above 1.
         """
         in_size, width = as_count(in_size, "in_size"), as_count(width, "width")
         if as_count(num_classes, "num_classes") < 2:
@@ -74,8 +124,8 @@ class Classifier(AbstractModel):
         if orthonormal and max_norm is None:
             raise ValueError("An orthonormal encoder needs a max_norm.")
         encoder_key, block_key, head_key = jax.random.split(key, 3)
-        self.input_mean = jnp.zeros(in_size) + jnp.asarray(input_mean, float).ravel()
-        self.input_scale = as_positive(input_scale, "input_scale")
+        self.centre = per_channel(np.ravel(input_mean), in_size, "input_mean", positive=False)
+        self.input_scale, self.pixels = as_positive(input_scale, "input_scale"), pixels
         encoder = orthonormal_start(encoder_key, width, in_size, max_norm or 1.0)
         self.encoder = encoder if max_norm is None else NormCapped(encoder, max_norm, orthonormal)
         self.encoder_bias = jnp.zeros(width)
@@ -86,40 +136,40 @@ class Classifier(AbstractModel):
         self.head_bias = jnp.zeros(num_classes)
 
     def __check_init__(self) -> None:
-        width = len(self.encoder_bias)
-        for block in self.blocks:
-            if not isinstance(block, Block):
-                raise TypeError(f"A block must be a NeuralODE or a PotentialODE, got {block!r}.")
-            if (size := matrix_of(block.weight).shape[-1]) != width:
+        as_positive(self.input_scale, "input_scale")
+        per_channel(self.centre, len(self.centre), "input_mean", positive=False)
+        stack, (classes, width) = self.head.shape[:-2], self.head.shape[-2:]
+        shapes = {"encoder": (width, len(self.centre)), "encoder_bias": (width,)}
+        check_shapes(self, stack, **shapes, head_bias=(classes,))
+        for block in (block for part in self.blocks for block in layers_of(part)):
+            if (size := getattr(block, "width", width)) != width:
                 raise ValueError(f"A block has width {size}, but the classifier has width={width}.")
+
+    @property
+    def input_mean(self) -> np.ndarray:
+        """What is subtracted from each input."""
+        return np.array(self.centre)
+
+    def chain(self) -> Chain:
+        """Its layers in order. The last is the head."""
+        encoder = Affine(matrix_of(self.encoder), self.encoder_bias)
+        first = _Input(self.centre, self.input_scale, self.pixels, encoder.weight.dtype)
+        blocks = (block for part in self.blocks for block in layers_of(part))
+        return Chain((first, encoder, *blocks, Affine(self.head, self.head_bias)))
 
     def features(self, x: Any) -> Float[Array, " width"]:
         """The state after the last block, for one input, flat or image-shaped."""
-        x = jnp.asarray(x)
-        if x.size != self.input_mean.size:
-            raise ValueError(
-                f"The model takes one input of {self.input_mean.size} values, got shape {x.shape}. "
-                "For a batch, use jax.vmap."
-            )
-        centred = x.ravel() - jax.lax.stop_gradient(self.input_mean)
-        state = centred @ matrix_of(self.encoder).T / self.input_scale + self.encoder_bias
-        for block in self.blocks:
-            state = block(state)
-        return state
+        return Chain(self.chain().blocks[:-1])(x)
 
-    def __call__(self, x: Any) -> Float[Array, " classes"]:
+    def __call__(self, x: Any, *, key: Any = None) -> Float[Array, " classes"]:
         """The logits of one input."""
-        return self.features(x) @ self.head.T + self.head_bias
+        return self.chain()(x)
 
-    @property
-    def _bound_is_for_exact_flow(self) -> bool:
-        return any(block._bound_is_for_exact_flow for block in self.blocks)
+    def nodes(self) -> dict:
+        return {"encoder": self.encoder if isinstance(self.encoder, NormCapped) else None}
 
-    def _feature_bound(self) -> Float[Array, ""]:
-        bound = norm_bound(matrix_of(self.encoder)) / self.input_scale
-        for block in self.blocks:
-            bound = rounded_up(bound * block._lipschitz_bound())
-        return bound
+    def lipschitz(self, exact_flow: bool) -> Float[Array, ""]:
+        return self.chain().lipschitz(exact_flow)
 
-    def _lipschitz_bound(self) -> Float[Array, ""]:
-        return rounded_up(self._feature_bound() * norm_bound(self.head))
+    def rounding_error(self, x: Array, reach: Array) -> Float[Array, ""]:
+        return self.chain().rounding_error(x, reach)

@@ -1,8 +1,9 @@
 """`DrivenODE`: a contractive state-space model with inputs and outputs."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -11,17 +12,27 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from .._batching import over_leading_axes
 from .._checks import as_count, as_number, as_positive
-from .._nodes import Contractive, matrix_of
+from .._constraint import Contraction, NoInteriorError
+from .._control_flow import vary_together
+from .._nodes.abstract import matrix_of
+from .._nodes.contractive import Contractive
 from .._project import project
 from .._spectral.matrices import scale
 from .._spectral.rounding import epsilon
-from .activations import AbstractActivation, Tanh
-from .euler import euler_steps
-from .lipschitz import AbstractModel, norm_bound, rounded_up
+from .activations import AbstractActivation, Tanh, check_activation
+from .block import AbstractBlock, check_shapes, norm_bound, rounded_up
+from .fixed_steps import FixedSteps
 from .neural_ode import NeuralODE
+from .scaling import as_array, per_channel, standardised
+from .survey import check_parts
 
 _DEFAULT_LEAK = 0.1  # per sample
 _DEFAULT_DELTA = -0.02  # of the leak
+_COARSEST = 0.01  # the spacing of floats near a signal's mean, over its scale
+_TOO_COARSE = (
+    "The {0} varies too little beside {0}_mean for float32 to hold it. {1}; or subtract the mean "
+    "from the data, or enable jax_enable_x64."
+)
 
 
 class GainReport(NamedTuple):
@@ -50,16 +61,7 @@ class Matrices(NamedTuple):
     d: Array
 
 
-def _per_channel(values: ArrayLike, size: int, name: str, positive: bool) -> tuple[float, ...]:
-    array = np.asarray(values, np.float64)
-    if array.shape not in ((), (size,)):
-        raise ValueError(f"{name} must be a number or have shape ({size},), got {array.shape}.")
-    if not np.all(np.isfinite(array)) or (positive and np.any(array <= 0)):
-        raise ValueError(f"{name} must be finite{' and positive' * positive}, got {values}.")
-    return tuple(np.broadcast_to(array, size).tolist())
-
-
-class DrivenODE(AbstractModel):
+class DrivenODE(AbstractBlock):
     """`x' = -leak·x + σ(Ax + Uu(t) + b)`, `y = Cx + Du + d`, with each input sample held.
 
     `block` is a `NeuralODE` that advances the state by one sample. Inside it, time and state are
@@ -128,6 +130,9 @@ class DrivenODE(AbstractModel):
         leak = _DEFAULT_LEAK / self.sample_time if leak is None else as_positive(leak, "leak")
         if delta is not None:
             delta = _DEFAULT_DELTA if delta == "auto" else as_number(delta, "delta") / leak
+            _check_rate(
+                activation, leak, delta * leak, self.sample_time / as_count(substeps, "substeps")
+            )
         keys = jax.random.split(key, 4)
         block = NeuralODE(
             width, key=keys[0], delta=delta, activation=activation, leak=1.0,
@@ -139,10 +144,29 @@ class DrivenODE(AbstractModel):
         self.feedthrough, self.output_bias = jnp.zeros((out_size, in_size)), jnp.zeros(out_size)
         self.start = jnp.zeros(width)
         self.log_metric = jnp.zeros(width) if metric else None
-        self.input_mean = _per_channel(input_mean, in_size, "input_mean", positive=False)
-        self.input_scale = _per_channel(input_scale, in_size, "input_scale", positive=True)
-        self.output_mean = _per_channel(output_mean, out_size, "output_mean", positive=False)
-        self.output_scale = _per_channel(output_scale, out_size, "output_scale", positive=True)
+        self.input_mean = per_channel(input_mean, in_size, "input_mean", positive=False)
+        self.input_scale = per_channel(input_scale, in_size, "input_scale", positive=True)
+        self.output_mean = per_channel(output_mean, out_size, "output_mean", positive=False)
+        self.output_scale = per_channel(output_scale, out_size, "output_scale", positive=True)
+
+    def __check_init__(self) -> None:
+        as_positive(self.sample_time, "sample_time")
+        block, stack, (outputs, inputs) = (
+            self.block,
+            self.start.shape[:-1],
+            self.feedthrough.shape[-2:],
+        )
+        if not (
+            isinstance(block, NeuralODE) and type(block.solver) is diffrax.Euler and block.leak == 1
+        ):
+            raise TypeError("A DrivenODE's block must be a NeuralODE with Euler steps and leak=1.")
+        width = block.width
+        shapes = {"input_weight": (width, inputs), "output_weight": (outputs, width)}
+        shapes |= {"log_metric": (width,)} if self.log_metric is not None else {}
+        check_shapes(self, stack, **shapes, output_bias=(outputs,), start=(width,))
+        for side, size in (("input", inputs), ("output", outputs)):
+            for name in (f"{side}_mean", f"{side}_scale"):
+                per_channel(getattr(self, name), size, name, positive=name.endswith("scale"))
 
     @property
     def leak(self) -> float:
@@ -168,33 +192,31 @@ class DrivenODE(AbstractModel):
         return scale(matrix_of(self.block.weight), 1 / self.metric, self.metric)
 
     def _run(self, inputs: Array, state: Array) -> tuple[Array, Array]:
+        """One record, in standardised units."""
         block = eqx.tree_at(lambda b: b.weight, self.block, self._state_matrix())
-        inputs = (inputs - self._constant(self.input_mean)[None]) / self._constant(
-            self.input_scale
-        )[None]
-
-        def one_sample(state: Array, drive: Array) -> tuple[Array, Array]:
-            return euler_steps(block.vector_field, state, block.step, block.num_steps, drive)[
-                0
-            ], state
-
-        last, states = jax.lax.scan(one_sample, state, inputs @ self.input_weight.T)
-        outputs = (
-            states @ self.output_weight.T + inputs @ self.feedthrough.T + self.output_bias[None]
-        )
-        outputs = (
-            outputs * self._constant(self.output_scale)[None]
-            + self._constant(self.output_mean)[None]
-        )
-        return outputs, jnp.concatenate([states, last[None]]) / self.leak
+        steps = FixedSteps(block.vector_field, block.solver, block.step, block.num_steps)
+        state, drives, _ = vary_together((state, inputs @ self.input_weight.T, block))
+        last, states = jax.lax.scan(lambda x, drive: (steps(x, drive)[0], x), state, drives)
+        outputs = states @ self.output_weight.T + inputs @ self.feedthrough.T
+        return outputs + self.output_bias[None], jnp.concatenate([states, last[None]]) / self.leak
 
     @eqx.filter_jit
-    def _simulate(self, inputs: ArrayLike, initial_state: ArrayLike | None) -> tuple[Array, Array]:
-        dtype, (width, channels) = self.start.dtype, self.input_weight.shape
-        inputs = jnp.asarray(inputs, dtype)
-        state = (
-            self.start if initial_state is None else jnp.asarray(initial_state, dtype) * self.leak
+    def _run_each(self, inputs: Array, state: Array) -> tuple[Array, Array]:
+        state = jnp.broadcast_to(state, (*inputs.shape[:-2], state.shape[-1]))
+        return over_leading_axes(self._run, inputs.ndim - 2)(inputs, state)
+
+    def _is_too_coarse(self, mean: tuple[float, ...], spread: tuple[float, ...], like: Any) -> bool:
+        """Whether JAX's floats would round away a signal that sits so far from zero."""
+        spacing = float(jnp.finfo(jnp.result_type(like, self.start, jnp.float32)).eps) * np.abs(
+            mean
         )
+        return bool(np.any(spacing > _COARSEST * np.array(spread)))
+
+    def _simulate(self, inputs: Any, initial_state: ArrayLike | None) -> tuple[Array, Array]:
+        dtype, (width, channels) = self.start.dtype, self.input_weight.shape
+        inputs, state = as_array(inputs), self.start
+        if initial_state is not None:
+            state = jnp.asarray(initial_state, dtype) * self.leak
         if inputs.ndim < 2 or inputs.shape[-1] != channels:
             raise ValueError(
                 f"inputs must have shape (samples, {channels}) or (batch, samples, {channels}), "
@@ -204,8 +226,10 @@ class DrivenODE(AbstractModel):
             raise ValueError(
                 f"initial_state must have shape ({width},), or one row for each record."
             )
-        state = jnp.broadcast_to(state, (*inputs.shape[:-2], width))
-        return over_leading_axes(self._run, inputs.ndim - 2)(inputs, state)
+        scaling = self.input_mean, self.input_scale
+        if isinstance(inputs, jax.Array) and self._is_too_coarse(*scaling, inputs):
+            raise ValueError(_TOO_COARSE.format("input", "Pass NumPy float64, outside jit"))
+        return self._run_each(standardised(inputs, *scaling, dtype), state)
 
     def simulate(
         self,
@@ -218,7 +242,19 @@ class DrivenODE(AbstractModel):
             inputs: One record or a batch of them.
             initial_state: One state, or one for each record. By default the learnt one.
         """
-        return self._simulate(inputs, initial_state)[0]
+        outputs: Any = self._simulate(inputs, initial_state)[0]
+        scaling, dtype = (
+            (self.output_mean, self.output_scale),
+            jnp.result_type(outputs, jnp.float32),
+        )
+        if self._is_too_coarse(*scaling, outputs):
+            if isinstance(outputs, jax.core.Tracer):
+                raise ValueError(
+                    _TOO_COARSE.format("output", "Outside jit it comes as NumPy float64")
+                )
+            outputs, dtype = np.asarray(outputs), np.dtype(np.float64)
+        mean, spread = (np.array(values, dtype, ndmin=outputs.ndim) for values in scaling)
+        return outputs * spread + mean
 
     def states(
         self,
@@ -245,7 +281,8 @@ class DrivenODE(AbstractModel):
     @eqx.filter_jit
     def report(self) -> GainReport:
         """The rate, overshoot and gain that the weights prove as they are."""
-        rate, metric, plain = self.block._proved_rate(), self.metric, self.matrices()
+        check_parts(self)
+        rate, metric, plain = self.block.proved_rate(), self.metric, self.matrices()
         # In the metric, a step takes ‖Δx‖ to at most ρ‖Δx‖ + h‖SU‖‖Δu‖. Summing the geometric
         # series over substeps and samples gives the ℓ₂ gain h‖SU‖ / (1 - ρ) from input to state.
         h = self.block.step
@@ -261,8 +298,25 @@ class DrivenODE(AbstractModel):
             rate, overshoot if self.log_metric is None else rounded_up(overshoot), gain
         )
 
-    def _lipschitz_bound(self) -> Float[Array, ""]:
+    def __call__(self, x: Any, *, key: Any = None) -> Array:
+        """`simulate`."""
+        return self.simulate(x)
+
+    def nodes(self) -> dict:
+        return {}
+
+    def lipschitz(self, exact_flow: bool) -> Float[Array, ""]:
         return self.report().gain
+
+
+def _check_rate(activation: AbstractActivation, leak: float, delta: float, step: float) -> None:
+    """In the caller's units, which the block's own check does not know."""
+    check_activation(activation)
+    try:
+        Contraction(min_slope=activation.min_slope, euler_step=step, delta=delta, leak=leak)
+    except NoInteriorError as error:
+        remedy = "Raise delta, or bring leak · sample_time / substeps closer to 1."
+        raise NoInteriorError(error.fact, remedy) from None
 
 
 def _gentle_start(block: NeuralODE, key: PRNGKeyArray) -> Contractive | Array:

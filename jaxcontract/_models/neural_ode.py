@@ -7,20 +7,24 @@ import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import optax
 import optimistix as optx
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from .._balls import CertifiedBalls
-from .._bounds import least_growth
 from .._checks import as_count, as_number, as_positive, check_precision, check_square
-from .._constraint import Contraction, balls_of
-from .._nodes import Contractive, matrix_of
+from .._constraint import Contraction, NoInteriorError, balls_of
+from .._log_norm import least_growth
+from .._nodes.abstract import matrix_of
+from .._nodes.contractive import Contractive
+from .._runge_kutta import method_rate
 from .._spectral.matrices import add_diagonal, norm
-from .._spectral.rounding import epsilon
+from .._spectral.rounding import epsilon, rounding, tiny
 from .._status import Status, proof_status, raise_on_failure
 from .activations import AbstractActivation, SmoothLeakyReLU, check_activation
-from .euler import euler_steps
-from .lipschitz import AbstractModel, rounded_up
+from .adaptive_steps import DEFAULT_TOLERANCE, MAX_ADAPTIVE_STEPS, controlled
+from .block import AbstractBlock, check_shapes, norm_bound, one_matrix, rounded_up
+from .fixed_steps import MAX_STEPS, METHODS, FieldError, FixedSteps
 
 _START_CERTIFICATE = 1.3  # t·h. A small ball would keep the flow almost linear.
 _START_FILL = 0.9  # of the ball's radius
@@ -48,12 +52,12 @@ def _initial_weight(
     return Contractive(raise_on_failure(matrix, status), t, constraint)
 
 
-class NeuralODE(AbstractModel):
+class NeuralODE(AbstractBlock):
     """The flow of `x' = -leak·x + σ(Ax + b)` from time 0 to `t1`, with `A` kept admissible.
 
-    The constraint is derived from the activation, the step and the leak, so it cannot disagree
-    with the model. With Euler's method it holds for the steps that run. With another solver it
-    holds for the exact flow, which that solver approximates.
+    The constraint is derived from the activation, the step, the solver and the leak. Fixed steps of
+    `diffrax.Euler()`, `diffrax.Heun()` and `jaxcontract.RK4()` are proved as they run. With any
+    other solver, or a `tolerance`, the proof is for the exact flow, which the solver approximates.
 
     Attributes:
         weight: `A`, as a `Contractive` node, or as a plain array if `delta` is `None`.
@@ -74,6 +78,9 @@ class NeuralODE(AbstractModel):
     leak: float = eqx.field(static=True)
     solver: diffrax.AbstractSolver = eqx.field(static=True)
     tolerance: float | None = eqx.field(static=True)
+    delta: float | None = eqx.field(static=True)
+    adjoint: diffrax.AbstractAdjoint | None = eqx.field(static=True, default=None)
+    exact_flow: bool = eqx.field(static=True, default=False)  # even for steps that could be proved
 
     def __init__(
         self,
@@ -87,6 +94,7 @@ class NeuralODE(AbstractModel):
         solver: diffrax.AbstractSolver = diffrax.Euler(),  # noqa: B008  (immutable)
         leak: float = 0.0,
         tolerance: float | None = None,
+        adjoint: diffrax.AbstractAdjoint | None = None,
     ):
         """Start inside a large ball of admissible matrices.
 
@@ -99,31 +107,52 @@ class NeuralODE(AbstractModel):
             num_steps: The number of equal steps.
             solver: Any diffrax solver.
             leak: The linear decay. `ReLU()` and `Tanh()` need one.
-            tolerance: For a solver other than Euler's: choose the steps to meet this tolerance.
+            tolerance: Choose the steps to meet this tolerance. A solver that cannot be proved
+                always does, by default to 1e-5.
+            adjoint: How diffrax differentiates the solve. By default fixed steps are a plain
+                `scan`, and adaptive ones use `DirectAdjoint()`; both have every derivative.
         """
-        check_activation(activation)
-        if not isinstance(solver, diffrax.AbstractSolver):
-            raise TypeError(f"solver must be a diffrax solver such as Tsit5(), got {solver!r}.")
         check_square((as_count(width, "width"),) * 2, "The weight")
-        self.activation, self.solver, self.leak = activation, solver, as_number(leak, "leak")
+        self.activation, self.solver, self.adjoint = activation, solver, adjoint
         self.t1, self.num_steps = as_positive(t1, "t1"), as_count(num_steps, "num_steps")
+        self.leak = as_number(leak, "leak")
+        self.delta = None if delta is None else as_number(delta, "delta")
+        tolerance = (
+            DEFAULT_TOLERANCE if tolerance is None and type(solver) not in METHODS else tolerance
+        )
         self.tolerance = None if tolerance is None else as_positive(tolerance, "tolerance")
-        if self._is_euler and tolerance is not None:
-            raise ValueError(
-                "Euler's method takes fixed steps. For a tolerance, pass solver=Tsit5()."
-            )
+        self._check_settings()
         if delta is None:
             self.weight = jax.random.normal(key, (width, width)) / math.sqrt(width)
         else:
-            self.weight = _initial_weight(width, self._constraint(delta), self.step, key)
+            self.weight = _initial_weight(width, self._constraint(), self.step, key)
         self.bias = jnp.zeros(width)
 
+    def _check_settings(self) -> None:
+        check_activation(self.activation)
+        as_positive(self.t1, "t1"), as_count(self.num_steps, "num_steps", MAX_STEPS)
+        if as_number(self.leak, "leak") < 0:
+            raise ValueError(f"leak must not be negative, got {self.leak}.")
+        if not isinstance(self.solver, diffrax.AbstractSolver):
+            raise TypeError(f"solver must be a diffrax solver such as Heun(), got {self.solver!r}.")
+        if not isinstance(self.adjoint, diffrax.AbstractAdjoint | None):
+            raise TypeError(f"adjoint must be a diffrax adjoint or None, got {self.adjoint!r}.")
+        if self.tolerance is not None:
+            as_positive(self.tolerance, "tolerance")
+        if type(self.solver) is diffrax.Euler and self.is_exact_flow:
+            raise ValueError(
+                "Euler's method takes fixed steps. For a tolerance, pass solver=Tsit5()."
+            )
+
     def __check_init__(self) -> None:
-        weight = self.weight
-        if isinstance(weight, Contractive) and weight.constraint != self._constraint(
-            weight.constraint.delta
-        ):
-            raise ValueError(f"{weight.constraint} does not describe this block.")
+        self._check_settings()
+        check_square(matrix_of(self.weight).shape, "weight")
+        check_shapes(self, (), bias=matrix_of(self.weight).shape[:-1])
+
+    @property
+    def width(self) -> int:
+        """The size of the state."""
+        return self.bias.shape[-1]
 
     @property
     def step(self) -> float:
@@ -131,24 +160,39 @@ class NeuralODE(AbstractModel):
         return self.t1 / self.num_steps
 
     @property
-    def _is_euler(self) -> bool:
-        return type(self.solver) is diffrax.Euler
+    def is_exact_flow(self) -> bool:
+        return self.exact_flow or self.tolerance is not None or type(self.solver) not in METHODS
 
     @property
-    def _bound_is_for_exact_flow(self) -> bool:
-        return not self._is_euler
+    def _method(self) -> tuple[float | None, str]:
+        """The `euler_step` and the `method` of its constraint."""
+        return (None, "euler") if self.is_exact_flow else (self.step, METHODS[type(self.solver)])
 
-    def _constraint(self, delta: float) -> Contraction:
-        return Contraction(
-            min_slope=self.activation.min_slope,
-            euler_step=self.step if self._is_euler else None,
-            delta=delta,
-            leak=self.leak,
-        )
+    @property
+    def _steps(self) -> FixedSteps:
+        return FixedSteps(self.vector_field, self.solver, self.step, self.num_steps)
+
+    def _constraint(self) -> Contraction:
+        (step, method), slope = self._method, self.activation.min_slope
+        try:
+            return Contraction(
+                min_slope=slope, euler_step=step, delta=self.delta, leak=self.leak, method=method
+            )
+        except NoInteriorError as error:
+            remedy = "Raise delta or leak, or use an activation with a larger min_slope."
+            raise NoInteriorError(error.fact, remedy) from None
+
+    def nodes(self) -> dict:
+        node = self.weight
+        if self.delta is None or not isinstance(node, Contractive):
+            return {"weight": None}
+        if node.constraint != (constraint := self._constraint()):
+            node = Contractive(node.matrix, node.certificate, constraint, stacked=True)
+        return {"weight": node}
 
     def vector_field(self, t: Any, x: Float[Array, " n"], drive: Array | None = None) -> Array:
         """`-leak·x + σ(Ax + b + drive)`, in the form that `diffrax.ODETerm` takes."""
-        z = x @ matrix_of(self.weight).T + self.bias
+        z = x @ one_matrix(matrix_of(self.weight)).T + self.bias
         rate = self.activation(z if drive is None else z + drive)
         return rate - self.leak * x if self.leak else rate
 
@@ -161,41 +205,55 @@ class NeuralODE(AbstractModel):
             )
         return x.astype(jnp.result_type(x, self.bias))
 
-    def _solve(self, x: Array, saveat: diffrax.SaveAt) -> Array:
-        controller: Any = diffrax.ConstantStepSize()
-        max_steps = self.num_steps + 1  # a tight limit makes the backward pass much cheaper
+    def _diffeqsolve(self, x: Array, times: Array | None) -> Array:
+        """The states at `times`, or the last. Time counts steps, so that a fixed one is exactly the proof's."""
+        dtype = jnp.result_type(x, jnp.float32)  # half precision could meet no tolerance
+        solver, max_steps = self.solver, self.num_steps
+        controller, first = diffrax.StepTo(jnp.arange(max_steps + 1, dtype=dtype)), None
         if self.tolerance is not None:
-            controller, max_steps = diffrax.PIDController(self.tolerance, self.tolerance), 4096
-        term = diffrax.ODETerm(lambda t, x, block: block.vector_field(t, x))
-        t0, t1, step = jnp.asarray([0, self.t1, self.step], x.dtype)
+            matrix = self.step * matrix_of(self.weight).astype(dtype)
+            solver, controller = controlled(solver, self.tolerance, matrix, self.step * self.leak)
+            max_steps, first = MAX_ADAPTIVE_STEPS, jnp.ones((), dtype)
+        term = diffrax.ODETerm(lambda t, x, block: block.step * block.vector_field(t, x))
         return diffrax.diffeqsolve(
-            term, self.solver, t0, t1, step, x, self,
-            saveat=saveat, stepsize_controller=controller, max_steps=max_steps,
-        ).ys  # fmt: skip
+            term, solver, *jnp.asarray([0, self.num_steps], dtype), first, x.astype(dtype), self,
+            saveat=diffrax.SaveAt(t1=True) if times is None else diffrax.SaveAt(ts=times.astype(dtype)),
+            stepsize_controller=controller, adjoint=self.adjoint or diffrax.DirectAdjoint(),
+            max_steps=max_steps,
+        ).ys.astype(x.dtype)  # fmt: skip
 
-    def __call__(self, x: Float[ArrayLike, " n"]) -> Float[Array, " n"]:
+    def __call__(self, x: Any, *, key: Any = None) -> Float[Array, " n"]:
         """The state at `t1`."""
         x = self._as_state(x)
-        if self._is_euler:
-            return euler_steps(self.vector_field, x, self.step, self.num_steps)[0]
-        return self._solve(x, diffrax.SaveAt(t1=True))[0]
+        if self.is_exact_flow or self.adjoint is not None:
+            return self._diffeqsolve(x, None)[0]
+        return self._steps(x)[0]
 
     def trajectory(
         self, x: Float[ArrayLike, " n"], ts: Float[ArrayLike, " k"]
     ) -> Float[Array, "k n"]:
-        """The states at increasing times `ts` in `[0, t1]`. Euler steps are joined by lines."""
+        """The states at increasing times `ts` in `[0, t1]`.
+
+        Fixed steps are joined by lines, travelled at the pace that keeps `exp(δt)` between them.
+        """
         x = self._as_state(x)
-        times = jnp.asarray(ts, x.dtype)
+        times = jnp.asarray(ts, jnp.result_type(x, jnp.float32))
         if times.ndim != 1:
             raise ValueError(f"ts must be a vector of times, got shape {times.shape}.")
         is_outside = ~jnp.all((times >= 0) & (times <= self.t1))
         times = eqx.error_if(times, is_outside, f"ts must lie in [0, t1] = [0, {self.t1}].")
-        if not self._is_euler:
-            return self._solve(x, diffrax.SaveAt(ts=times))
-        states = euler_steps(self.vector_field, x, self.step, self.num_steps)[1]
-        grid = jnp.linspace(0, self.t1, self.num_steps + 1, dtype=x.dtype)
-        path = diffrax.LinearInterpolation(grid, jnp.concatenate([x[None], states]))
-        return jax.vmap(path.evaluate)(times)
+        times = jnp.minimum(times / self.step, self.num_steps)
+        if self.is_exact_flow:
+            return self._diffeqsolve(x, times)
+        if self.adjoint is None:
+            states = jnp.concatenate([x[None], self._steps(x)[1]])
+        else:
+            states = self._diffeqsolve(x, jnp.arange(self.num_steps + 1))
+        index = jnp.minimum(times.astype(int), self.num_steps - 1)
+        part = (times - index)[:, None]
+        if abs(exponent := (self.delta or 0) * self.step) > 1e-20:
+            part = jnp.expm1(exponent * part) / math.expm1(exponent)
+        return ((1 - part) * states[index] + part * states[index + 1]).astype(x.dtype)
 
     @eqx.filter_jit
     def equilibrium(self, drive: Float[Array, " n"] | None = None) -> Float[Array, " n"]:
@@ -204,27 +262,51 @@ class NeuralODE(AbstractModel):
         Args:
             drive: An input that is added to the bias.
         """
-        if not (isinstance(self.weight, Contractive) and self.weight.constraint.delta < 0):
-            raise ValueError("Only a block with delta < 0 is sure to have one steady state.")
-        tolerance = epsilon(self.bias) ** 0.6
+        message = (
+            "Only a block with delta < 0, and weights that prove it, has one sure steady state."
+        )
+        if self.delta is None or self.delta >= 0:
+            raise ValueError(message)
+        dtype = jnp.result_type(self.bias, jnp.float32)
+        block, start = optax.tree.cast(self, dtype), jnp.zeros(self.width, dtype)
+        start = eqx.error_if(start, ~(jax.lax.stop_gradient(block).proved_rate() < 0), message)
+        # In this unit the tolerance is relative to the drive, and to the rounding that comes with it.
+        unit = jax.lax.stop_gradient(jnp.max(jnp.abs(block.vector_field(None, start, drive))))
+        unit, tolerance = unit + tiny(start) ** 0.5, epsilon(start) ** 0.6
         # The Jacobian is never singular, so a descent on the residual cannot stall short of zero.
-        return optx.root_find(
-            lambda x, args: args[0].vector_field(None, x, args[1]),
+        root = optx.root_find(
+            lambda x, args: args[0].vector_field(None, args[2] * x, args[1]) / args[2],
             optx.LevenbergMarquardt(tolerance, tolerance, norm=norm),
-            jnp.zeros_like(self.bias),
-            (self, drive),
+            start,
+            (block, drive, unit),
             max_steps=1024,
-        ).value
+        )
+        return (unit * root.value).astype(self.bias.dtype)
 
-    def _proved_rate(self) -> Float[Array, ""]:
-        matrix = matrix_of(self.weight)
+    def proved_rate(self) -> Float[Array, ""]:
+        """The δ that the weight proves as it is: for the exact flow, if `is_exact_flow`."""
+        matrix, (step, method) = one_matrix(matrix_of(self.weight)), self._method
         check_precision(matrix, "The block's weight")
-        step = self.step if self._is_euler else 0.0
-        balls = CertifiedBalls.make(self.activation.min_slope, step, self.leak, 0.0, matrix.dtype)
+        balls = CertifiedBalls.make(
+            self.activation.min_slope, step or 0, self.leak, 0, matrix.dtype
+        )
         if isinstance(self.weight, Contractive):
-            return balls.rate(balls.proved_growth(matrix, self.weight.certificate))
-        return balls.rate(least_growth(matrix, balls)[0])
+            growth = balls.proved_growth(matrix, self.weight.certificate.astype(matrix.dtype))
+        else:
+            growth, _ = least_growth(matrix, balls)
+        return method_rate(method, balls.rate(growth), self.step, jnp)
 
-    def _lipschitz_bound(self) -> Float[Array, ""]:
-        exponent = self._proved_rate() * self.t1
+    def lipschitz(self, exact_flow: bool) -> Float[Array, ""]:
+        if self.is_exact_flow and not exact_flow:
+            raise ValueError(
+                f"A block's proof is for the exact flow, and not for the steps of its solver, "
+                f"{type(self.solver).__name__}. Use fixed steps of diffrax.Euler(), diffrax.Heun() or "
+                "jaxcontract.RK4(). lipschitz_bound(model, exact_flow=True) bounds the exact flow."
+            )
+        exponent = self.proved_rate() * self.t1
         return rounded_up(jnp.exp(exponent * (1 + 2 * epsilon(exponent) * jnp.sign(exponent))))
+
+    def rounding_error(self, x: Array, reach: Array) -> Float[Array, ""]:
+        matrix, offset = matrix_of(self.weight), self.activation.offset(self.bias)
+        error = FieldError(rounding(matrix), norm_bound(matrix) + self.leak, offset)
+        return self._steps.rounding_error(self._as_state(x), reach, self.lipschitz(False), error)

@@ -3,17 +3,19 @@
 import math
 from typing import Any
 
+import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._checks import as_count, as_positive
-from .._nodes import NormCapped
+from .._nodes.abstract import matrix_of
+from .._nodes.norm_capped import NormCapped
 from .._spectral.rounding import rounding
 from .activations import AbstractActivation, ReLU, check_activation
-from .euler import euler_steps
-from .lipschitz import AbstractModel, norm_bound, rounded_up
+from .block import AbstractBlock, check_shapes, norm_bound, one_matrix, rounded_up
+from .fixed_steps import MAX_STEPS, FieldError, FixedSteps
 
 
 def orthonormal_start(key: PRNGKeyArray, rows: int, cols: int, max_norm: float) -> Array:
@@ -22,7 +24,7 @@ def orthonormal_start(key: PRNGKeyArray, rows: int, cols: int, max_norm: float) 
     return frame * (max_norm * (1 - 2 * rounding(frame)))
 
 
-class PotentialODE(AbstractModel):
+class PotentialODE(AbstractBlock):
     """Euler steps on `x' = -Wᵀσ(Wx + b)`, which descend a convex potential.
 
     A step of length `h` is non-expansive whenever `h ‖W‖₂² ≤ 2`, so `W` is a `NormCapped` weight.
@@ -66,29 +68,59 @@ class PotentialODE(AbstractModel):
             num_steps: The number of equal steps.
             orthonormal: Whether `W` keeps all its singular values at the cap.
         """
-        check_activation(activation)
         width = as_count(width, "width")
         hidden = width if hidden is None else as_count(hidden, "hidden")
         self.activation = activation
         self.t1, self.num_steps = as_positive(t1, "t1"), as_count(num_steps, "num_steps")
-        cap = math.sqrt(2 / self.step)
+        cap = self._cap
         self.weight = NormCapped(orthonormal_start(key, hidden, width, cap), cap, orthonormal)
         self.bias = jnp.zeros(hidden)
+
+    def __check_init__(self) -> None:
+        check_activation(self.activation)
+        as_positive(self.t1, "t1"), as_count(self.num_steps, "num_steps", MAX_STEPS)
+        check_shapes(self, (), bias=matrix_of(self.weight).shape[:-1])
+
+    @property
+    def width(self) -> int:
+        """The size of the state."""
+        return matrix_of(self.weight).shape[-1]
 
     @property
     def step(self) -> float:
         """The length of one step."""
         return self.t1 / self.num_steps
 
+    @property
+    def _cap(self) -> float:
+        return math.sqrt(2 / self.step)
+
+    @property
+    def _steps(self) -> FixedSteps:
+        return FixedSteps(self.vector_field, diffrax.Euler(), self.step, self.num_steps)
+
     def vector_field(self, t: Any, x: Float[Array, " n"], args: None = None) -> Float[Array, " n"]:
         """`-Wᵀσ(Wx + b)`, in the form that `diffrax.ODETerm` takes."""
-        return -self.activation(x @ self.weight.matrix.T + self.bias) @ self.weight.matrix
+        matrix = one_matrix(matrix_of(self.weight))
+        return -self.activation(x @ matrix.T + self.bias) @ matrix
 
-    def __call__(self, x: Float[Array, " n"]) -> Float[Array, " n"]:
+    def __call__(self, x: Any, *, key: Any = None) -> Float[Array, " n"]:
         """The state at `t1`."""
-        return euler_steps(self.vector_field, x, self.step, self.num_steps)[0]
+        return self._steps(jnp.asarray(x))[0]
 
-    def _lipschitz_bound(self) -> Float[Array, ""]:
+    def nodes(self) -> dict:
+        node = self.weight if isinstance(self.weight, NormCapped) else None
+        if node is not None and node.max_norm > self._cap:
+            node = NormCapped(node.matrix, self._cap, node.orthonormal, stacked=True)
+        return {"weight": node}
+
+    def lipschitz(self, exact_flow: bool) -> Float[Array, ""]:
         # A step's Jacobian is symmetric, with eigenvalues in [1 - h‖W‖², 1].
-        reach = rounded_up(self.step * norm_bound(self.weight.matrix) ** 2)
+        reach = rounded_up(self.step * norm_bound(matrix_of(self.weight)) ** 2)
         return rounded_up(jnp.maximum(reach - 1, 1) ** self.num_steps)
+
+    def rounding_error(self, x: Array, reach: Array) -> Float[Array, ""]:
+        matrix = matrix_of(self.weight)
+        size = norm_bound(matrix)
+        error = FieldError(2 * rounding(matrix), size**2, size * self.activation.offset(self.bias))
+        return self._steps.rounding_error(x, reach, self.lipschitz(False), error)

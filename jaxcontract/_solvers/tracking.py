@@ -4,18 +4,21 @@ The matrix is moved into the ball of the current `t`, and `t` drifts down the gr
 squared displacement, so that the ball goes where the optimiser is pushing.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
-import optax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from .._balls import CertifiedBalls
+from .._control_flow import rarely, while_loop
+from .._project import solve_one
 from .._spectral.ball import Excess
-from .._spectral.clip import Store, clip_by_products, excess_part
+from .._spectral.clip import clip_by_products, excess_part
 from .._spectral.matrices import add_diagonal, diagonal, matmul, norm
 from .._spectral.rounding import tiny
+from .._status import Status, has_failed, proof_status
+from .interface import AbstractSolver, Task
+from .splitting import Splitting
 
 _LONGEST_DRIFT = 0.05  # in one step, of the distance to the nearer end of the range of t
 _GAIN_UP, _GAIN_DOWN = 1.05, 0.7
@@ -49,9 +52,21 @@ class Drift(NamedTuple):
 class Tracked(NamedTuple):
     matrix: Float[Array, "n n"]
     certificate: Float[Array, " n"]
-    slope: Float[Array, " n"]  # for `Drift.follow`
+    drift: Drift
+    warm: Any  # an exact solver's own
+    slack: Float[Array, ""]
+    status: Status = Status.successful
+    slow: Bool[ArrayLike, ""] = False
+    off_diagonal: Bool[ArrayLike, ""] = False
+
+
+class _Descent(NamedTuple):
+    matrix: Float[Array, "n n"]
+    certificate: Float[Array, " n"]
+    excess: Excess
     proved: Bool[Array, ""]
-    slow: Bool[Array, ""]
+    slope: Float[Array, " n"]  # for `Drift.follow`
+    num_steps: Int[Array, ""]
 
 
 def _room(balls: CertifiedBalls, t: Array, low: Array, high: Array) -> Array:
@@ -59,7 +74,7 @@ def _room(balls: CertifiedBalls, t: Array, low: Array, high: Array) -> Array:
     return jnp.maximum(jnp.minimum(t - low, high - t), 1e-3 * balls.r * t)
 
 
-def drifted(balls: CertifiedBalls, matrix: Array, t: Array, drift: Drift) -> Float[Array, " n"]:
+def _drifted(balls: CertifiedBalls, matrix: Array, t: Array, drift: Drift) -> Float[Array, " n"]:
     low, high = balls.certificate_range(matrix)
     move = jnp.clip(drift.gain * drift.velocity, -_LONGEST_DRIFT, _LONGEST_DRIFT)
     # When δ falls past t, the ball at the very end of the range would flatten the matrix.
@@ -78,33 +93,18 @@ def _slopes(balls: CertifiedBalls, matrix: Array, t: Array, normal: Array) -> tu
     return by_diagonal, by_scales + balls.centre_slope * by_diagonal
 
 
-def track_full(
-    balls: CertifiedBalls, matrix: Array, t: Array, moved: Array, store: Store, at_once: bool
-) -> Tracked:
-    """Clip into the ball of `t`. In its coordinates the matrix is within `moved` of it."""
-    ball = balls.at(t)
-    clipped = clip_by_products(ball, matrix, moved, store)
-    # For the displacement as the Frobenius norm measures it, in units of the ball's mean radius.
-    unit = jnp.mean(ball.left * ball.right)
-    normal = ball.unscale((matrix - clipped.matrix) * unit) * unit
-    slope = _slopes(balls, clipped.matrix, t, normal)[1]
-    slope = slope * _room(balls, t, *balls.certificate_range(matrix))
-    return Tracked(clipped.matrix, t, slope, clipped.proved, clipped.slow)
-
-
-def track_diagonal(
-    balls: CertifiedBalls, matrix: Array, t: Array, moved: Array, store: Store
-) -> Tracked:
+def _descend(task: Task, t: Array, reach: Array) -> _Descent:
     """Polyak steps on the diagonal and `t` together, until the check passes. It may give up."""
-    low, high = balls.certificate_range(matrix)
+    balls = task.balls
+    low, high = balls.certificate_range(task.matrix)
 
-    def examine(matrix: Array, t: Array) -> tuple[Excess, Array]:
+    def examined(matrix: Array, t: Array, slope: Array, num_steps: Array) -> _Descent:
         excess = balls.at(t).excess(matrix)
-        return excess, excess.is_negative()
+        return _Descent(matrix, t, excess, excess.is_negative(), slope, num_steps)
 
-    def step(carry: tuple) -> tuple:
-        (current, t, slope, _, _), excess, count = carry
-        part = excess_part(excess, moved)
+    def step(state: _Descent) -> _Descent:
+        current, t, count = state.matrix, state.certificate, state.num_steps
+        part = excess_part(state.excess, reach)
         weights = matmul(part, part)  # on the violated directions, and mostly on the worst
         total = jnp.sum(diagonal(weights)) + tiny(t)
         violation = norm(weights) / jnp.sqrt(total)
@@ -120,13 +120,56 @@ def track_diagonal(
         length = (1.2 + 0.3 * count.astype(t.dtype)) * violation / (fall + tiny(t))
         is_wild = ~(length * jnp.max(jnp.abs(t_move) / (room + tiny(t))) < 0.5) | ~(violation < 1)
 
-        new_t = jnp.clip(t + length * t_move, low, high)
-        new = store(add_diagonal(current, length * move))
-        excess, proved = examine(new, new_t)
-        slope = slope + violation * by_t * room / 4
-        tracked = Tracked(new, new_t, slope, proved & ~is_wild, jnp.bool_(False))
-        return tracked, excess, optax.tree.where(is_wild, jnp.int32(_DIAGONAL_STEPS), count + 1)
+        new = examined(
+            task.store(add_diagonal(current, length * move)),
+            jnp.clip(t + length * t_move, low, high),
+            state.slope + violation * by_t * room / 4,
+            jnp.where(is_wild, _DIAGONAL_STEPS, count + 1),
+        )
+        return new._replace(proved=new.proved & ~is_wild)
 
-    excess, proved = examine(matrix, t)
-    carry = Tracked(matrix, t, jnp.zeros_like(t), proved, jnp.bool_(False)), excess, jnp.int32(0)
-    return jax.lax.while_loop(lambda c: ~c[0].proved & (c[2] < _DIAGONAL_STEPS), step, carry)[0]
+    start = examined(task.matrix, t, jnp.zeros_like(t), jnp.int32(0))
+    return while_loop(
+        lambda state: ~state.proved & (state.num_steps < _DIAGONAL_STEPS), step, start
+    )
+
+
+def solve_exactly(solver: AbstractSolver, task: Task, state: Tracked, may_widen: bool) -> Tracked:
+    """With `may_widen`, a diagonal perturbation that fails moves the other entries too."""
+
+    def solved(solver: AbstractSolver, task: Task) -> Tracked:
+        end = solve_one(solver, task)
+        warm = None if task.warm is None else solver.warm_start(end)
+        found = state._replace(matrix=end.matrix, certificate=end.certificate, status=end.status)
+        return found._replace(warm=state.warm if warm is None else warm)
+
+    end = solved(solver, task)
+    if task.perturbation != "diagonal" or not may_widen:
+        return end
+    wider = Task(task.matrix, task.balls, "diagonal first", task.guess, task.store)
+    widen = lambda _: solved(Splitting(), wider)._replace(off_diagonal=True)
+    return rarely(has_failed(end.status), widen, end)
+
+
+def track(task: Task, state: Tracked, start: Array, slack: Array, may_widen: bool) -> Tracked:
+    """Move `t`, and the matrix into its ball. `start` is the `X` of the weight before the step."""
+    balls, matrix = task.balls, task.matrix
+    t = _drifted(balls, matrix, state.certificate, state.drift)
+    ball = balls.at(t)
+    reach = norm(ball.normalise(matrix) - start)
+    if task.perturbation == "diagonal":
+        found = _descend(task, t, reach)
+        state = state._replace(
+            matrix=found.matrix,
+            certificate=found.certificate,
+            drift=state.drift.follow(found.slope),
+        )
+        exact = lambda state: solve_exactly(Splitting(), task, state._replace(slow=True), may_widen)
+        return rarely(~found.proved, exact, state)
+    end = clip_by_products(ball, matrix, reach, slack, task.store)
+    # For the displacement as the Frobenius norm measures it, in units of the ball's mean radius.
+    unit = jnp.mean(ball.left * ball.right)
+    normal = ball.unscale((matrix - end.matrix) * unit) * unit
+    _, slope = _slopes(balls, end.matrix, t, normal)
+    drift = state.drift.follow(slope * _room(balls, t, *balls.certificate_range(matrix)))
+    return Tracked(end.matrix, t, drift, None, end.slack, proof_status(end.proved), end.slow)

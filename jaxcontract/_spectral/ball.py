@@ -12,7 +12,10 @@ from jaxtyping import Array, Bool, Float
 
 from .cholesky import is_positive_definite
 from .matrices import add_diagonal, gram, scale, sym, transpose_matmul
-from .rounding import rounding
+from .rounding import epsilon, rounding, tiny
+
+# Averaging or restoring proved weights rounds them, so their recheck gives margins away.
+LENIENT = -4.0
 
 
 class Excess(NamedTuple):
@@ -21,6 +24,12 @@ class Excess(NamedTuple):
 
     def padded(self, margins: float | Array) -> Float[Array, "k k"]:
         return add_diagonal(self.matrix, margins * self.margin)
+
+    def deeper(self, slack: Float[Array, ""]) -> "Excess":
+        """The excess over the ball that is smaller by `slack`."""
+        matrix = add_diagonal(self.matrix, slack * (2 - slack))
+        margin = self.margin + 4 * epsilon(slack) * slack
+        return Excess(matrix / (1 - slack) ** 2, margin / (1 - slack) ** 2)
 
     def is_negative(self, margins: float | Array = 1.0) -> Bool[Array, ""]:
         return is_positive_definite(-self.padded(margins))
@@ -39,6 +48,9 @@ class NormBall(NamedTuple):
 
     def unscale(self, step: Array) -> Array:
         return step * self.radius
+
+    def scale(self, step: Array) -> Array:
+        return self.normalise(step)
 
     def excess(self, matrix: Array) -> Excess:
         product = gram(self.normalise(matrix))
@@ -60,9 +72,13 @@ class ScaledBall(NamedTuple):
     constant: Float[Array, " n"]  # edge² - 1, formed without cancellation
     floor: Float[Array, " n"]  # the margin for the rounding errors in the fields above
 
+    def scale(self, step: Array) -> Array:
+        """The change in `X` from a change in `B`."""
+        return scale(step, self.left, self.right)
+
     def offset(self, matrix: Array) -> Array:
         """`Z`."""
-        return scale(add_diagonal(matrix, self.shift), self.left, self.right)
+        return self.scale(add_diagonal(matrix, self.shift))
 
     def normalise(self, matrix: Array) -> Array:
         return add_diagonal(self.offset(matrix), self.edge)
@@ -84,6 +100,14 @@ class ScaledBall(NamedTuple):
 
 
 Ball = NormBall | ScaledBall
+
+
+def separation(ball: Ball, matrix: Array, other: Array) -> Float[Array, ""]:
+    """An upper bound on the spectral norm of the change in `X`. It is 0 only if there is none."""
+    squares = jnp.where(matrix == other, 0, ball.scale(matrix - other) ** 2 + tiny(matrix))
+    # Row by row, the sum errs by at most its rows and columns in roundoffs. The 1 % is for the ball.
+    total = jnp.sum(jnp.sum(squares, axis=1))
+    return jnp.sqrt(total) * (1.01 + epsilon(matrix) * sum(matrix.shape))
 
 
 def contains(ball: Ball, matrix: Array, margins: float | Array = 1.0) -> Bool[Array, ""]:

@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
-from .._control_flow import rarely
+from .._control_flow import rarely, while_loop
 from .ball import Ball, Excess, NormBall
 from .matrices import add_diagonal, compose, eigh, finite_or_zero, matmul, norm, on_diagonal, times
 from .positive_part import positive_part
@@ -33,6 +32,8 @@ class Clipped(NamedTuple):
     matrix: Array
     proved: Bool[Array, ""]
     slow: Bool[Array, ""]  # whether it took a factorisation other than Cholesky's
+    slack: Float[Array, ""]  # how deep inside it is proved to be, in the units of X
+    num_checks: Int[Array, ""]
 
 
 def overshoot(excess_values: Array) -> Array:
@@ -64,25 +65,30 @@ def _clip_by_svd(ball: Ball, matrix: Array, orthonormal: bool) -> Array:
 
 
 def _until_proved(
-    ball: Ball, start: Array, advance: Callable[[Array, Excess, Array], tuple[Array, Array]]
+    ball: Ball,
+    matrix: Array,
+    advance: Callable[[Array, Excess, Array], tuple[Array, Array]],
+    slack: Array | float = 0.0,
 ) -> Clipped:
-    """Repeat `matrix, slow = advance(matrix, excess, attempt)` until the ball holds the matrix."""
+    """Repeat `matrix, slow = advance(matrix, excess, attempt)` until the ball holds the matrix.
 
-    def examined(matrix: Array, slow: Array, attempt: Array) -> tuple[Clipped, Excess, Array]:
-        excess = ball.excess(matrix)
-        return Clipped(matrix, excess.is_negative(), slow), excess, attempt
+    Once the matrix has had to move, it must be `slack` inside.
+    """
+    slack, no = jnp.asarray(slack, matrix.dtype), jnp.bool_(False)
 
-    def body(carry: tuple) -> tuple:
-        (matrix, _, slow), excess, attempt = carry
-        move = lambda before: advance(before[0], excess, attempt)
-        return examined(*rarely(attempt >= 0, move, (matrix, slow)), attempt + 1)
+    def check_or_advance(state: Clipped) -> Clipped:
+        excess = ball.excess(state.matrix)
+        proved = excess.deeper(state.slack).is_negative()
 
-    no = jnp.bool_(False)
-    if isinstance(ball, NormBall):  # outside the loop, its large product overlaps with other work
-        carry = examined(start, no, jnp.int32(0))
-    else:  # its check is slow to compile, so the loop makes the first one too
-        carry = Clipped(start, no, no), Excess(start, start[0]), jnp.int32(-1)
-    return jax.lax.while_loop(lambda c: ~c[0].proved & (c[2] < _ATTEMPTS), body, carry)[0]
+        def move(state: Clipped) -> Clipped:
+            matrix, slow = advance(state.matrix, excess.deeper(slack), state.num_checks)
+            return state._replace(matrix=matrix, slow=slow, slack=slack)
+
+        state = rarely(~proved, move, state)
+        return state._replace(proved=proved, num_checks=state.num_checks + 1)
+
+    start = Clipped(matrix, no, no, jnp.zeros_like(slack), jnp.int32(0))
+    return while_loop(lambda s: ~s.proved & (s.num_checks <= _ATTEMPTS), check_or_advance, start)
 
 
 def clip(ball: Ball, matrix: Array, store: Store = unrounded) -> Clipped:
@@ -96,38 +102,40 @@ def clip(ball: Ball, matrix: Array, store: Store = unrounded) -> Clipped:
     return _until_proved(ball, store(matrix), advance)
 
 
-def excess_part(excess: Excess, moved: Float[Array, ""]) -> Float[Array, "k k"]:
-    """The positive part of an excess, when `X` is within `moved` of a point of the unit ball."""
+def excess_part(excess: Excess, reach: Float[Array, ""]) -> Float[Array, "k k"]:
+    """The positive part of an excess, when `X` is within `reach` of a point of the unit ball."""
     q = excess.padded(2.0)
     size = norm(q) + tiny(q)
-    top = jnp.minimum(moved * (2 + moved) + 2 * jnp.sum(excess.margin), size)
+    top = jnp.minimum(reach * (2 + reach) + 2 * jnp.sum(excess.margin), size)
     return positive_part(q, top, jnp.minimum(size, 1))
 
 
-def is_small(part: Float[Array, "k k"]) -> Bool[Array, ""]:
+def _is_small(part: Float[Array, "k k"]) -> Bool[Array, ""]:
     """Whether `X (I - P/2)` is a fair clip."""
     # ‖P‖² / trace P is close to λ_max(P) whether few or many directions are clipped.
     trace = jnp.sum(jnp.where(on_diagonal(part), part, 0))
     return jnp.sum(part * part) < jnp.maximum(0.5 * trace, 0.25)
 
 
-def clip_by_products(ball: Ball, matrix: Array, moved: Float[Array, ""], store: Store) -> Clipped:
-    """Clip a matrix whose `X` is within `moved` of the unit ball, by products alone.
+def clip_by_products(
+    ball: Ball, matrix: Array, reach: Array, slack: Array, store: Store
+) -> Clipped:
+    """Clip a matrix whose `X` is within `reach` of the unit ball to `1 - slack`, by products.
 
     With `P + P²/2 ⪰ XᵀX - I` and `P ⪯ I`, the matrix `X (I - P/2)` is inside. If the check says
     otherwise, or the step is too large for that formula, an eigendecomposition takes over.
     """
 
     def advance(current: Array, excess: Excess, attempt: Array) -> tuple[Array, Array]:
-        part = excess_part(excess, moved)
-        is_slow = (attempt > 0) | ~is_small(part)
+        part = excess_part(excess, (reach + slack) / (1 - slack))
+        is_slow = (attempt > 0) | ~_is_small(part)
         slow = lambda _: _clip_fraction(excess, attempt)
         return store(shrink(ball, current, rarely(is_slow, slow, part / 2))), is_slow
 
-    return _until_proved(ball, matrix, advance)
+    return _until_proved(ball, matrix, advance, slack)
 
 
-def newton_schulz(ball: NormBall, matrix: Array, is_still: Array, store: Store) -> Array:
+def _newton_schulz(ball: NormBall, matrix: Array, is_still: Array, store: Store) -> Array:
     """Move every singular value to just under the radius, unchecked. NaN if they are too far."""
     q = ball.excess(matrix).padded(3.0)
     # Two steps X ← X (I - Q/2), composed on the small side. Each takes Q to -3Q²/4 + Q³/4.
@@ -138,11 +146,11 @@ def newton_schulz(ball: NormBall, matrix: Array, is_still: Array, store: Store) 
 
 
 def orthonormalise(ball: NormBall, matrix: Array, is_still: Array, store: Store) -> Clipped:
-    """`newton_schulz`, with an SVD to take over if its result fails the check."""
+    """`_newton_schulz`, with an SVD to take over if its result fails the check."""
 
     def advance(current: Array, _: Excess, attempt: Array) -> tuple[Array, Array]:
         source = jnp.where(attempt == 0, matrix, current)
         gap = rounding(matrix) * 2 ** attempt.astype(matrix.dtype)
         return store(_clip_by_svd(ball, source, orthonormal=True) * (1 - gap)), jnp.bool_(True)
 
-    return _until_proved(ball, newton_schulz(ball, matrix, is_still, store), advance)
+    return _until_proved(ball, _newton_schulz(ball, matrix, is_still, store), advance)

@@ -1,25 +1,27 @@
 """`keep_contractive`: the optax transform."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
-from .._balls import CertifiedBalls
-from .._batching import over_leading_axes
-from .._checks import is_diagonal
-from .._constraint import Contraction, balls_of
-from .._project import check_solver, project
-from .._solvers.interface import AbstractSolver
-from .._solvers.tracking import Drift
-from .jobs import Job, run_jobs
-from .selection import Selection, Site, Where
-from .step import Memory, capped_step, contractive_step, fingerprint
+from .._constraint import Contraction
+from .._models.survey import check_nodes_fit
+from .._nodes.abstract import Options
+from .._nodes.step import init_memory, step
+from .._solvers.interface import AbstractSolver, check_perturbation
+from .._status import raise_on_failure
+from .selection import NOTHING_FOUND, Selection, Where, is_live
+
+_LINE_SEARCH = (
+    "keep_contractive cannot follow a line search, such as that of optax.lbfgs: the search scores "
+    "weights that the constraint then moves. Leave keep_contractive out and minimise "
+    "loss(jaxcontract.project_params(params)), which is differentiable in Contractive weights, or "
+    "use an optimiser that takes no value_fn, such as optax.adam."
+)
 
 
 class KeepContractiveState(NamedTuple):
@@ -28,12 +30,15 @@ class KeepContractiveState(NamedTuple):
     Attributes:
         num_steps: The steps so far.
         slow_steps: Those of them in which some weight took the slow path.
+        off_diagonal_steps: Those in which a diagonal perturbation could not reach the set, and so
+            moved other entries too.
         distance: How far the last step moved the weights from where the optimiser put them.
         memories: One private record for each weight.
     """
 
     num_steps: Int[Array, ""]
     slow_steps: Int[Array, ""]
+    off_diagonal_steps: Int[Array, ""]
     distance: Float[Array, ""]
     memories: Any
 
@@ -43,6 +48,7 @@ def keep_contractive(
     *,
     where: Where | None = None,
     layout: str | None = None,
+    stacked: bool = False,
     perturbation: str = "full",
     solver: AbstractSolver | None = None,
     delta: ArrayLike | Callable[[Array], ArrayLike] | None = None,
@@ -50,14 +56,16 @@ def keep_contractive(
 ) -> optax.GradientTransformationExtraArgs:
     """Change each update so that the weights are admissible, and proved so, once it is applied.
 
-    It must be last in `optax.chain`, and `update` needs `params`. It finds every `Contractive` and
-    `NormCapped` node by itself. For plain arrays, give `constraint`, `where` and `layout`.
+    It must be last in `optax.chain`, and `update` needs `params`. It finds every node, such as
+    `Contractive` and `NormCapped`. For plain arrays, give `constraint`, `where` and `layout`.
 
     Args:
         constraint: The set for the weights that `where` picks.
         where: A function from the parameters to one weight or several: `lambda p: p["A"]`.
         layout: `"A@x"` if the model computes `A @ x`, or `"x@A"` for `x @ A`, as in Flax.
-        perturbation: `"full"`, or `"diagonal"` to keep the optimiser's off-diagonal entries.
+        stacked: Whether leading axes of those weights are separate layers.
+        perturbation: `"full"`, or `"diagonal"` to keep the optimiser's off-diagonal entries
+            whenever the diagonal alone can reach the set.
         solver: `Splitting()` or `GradientFlow()` for an exact projection at every step. By default
             the projection is tracked instead, with matrix products and Cholesky checks.
         delta: A rate, or a schedule of the step count, to use in place of each constraint's own.
@@ -72,81 +80,52 @@ def keep_contractive(
         >>> bool(jc.verify_params(optax.apply_updates(block, updates)))
         True
     """
-    selection, diagonal = Selection(constraint, where, layout), is_diagonal(perturbation)
+    check_perturbation(perturbation)
+    selection = Selection(constraint, where, layout, stacked)
 
-    def balls_at(site: Site, dtype: Any, num_steps: Array) -> CertifiedBalls:
-        assert site.constraint is not None
-        if solver is not None:
-            check_solver(solver, site.constraint)
-        if delta is None:
-            return balls_of(site.constraint, dtype)
-        rate = delta(num_steps) if callable(delta) else delta
-        return balls_of(dataclasses.replace(site.constraint, delta=rate), dtype)
-
-    def first_memory(site: Site, leaves: list) -> Memory:
-        matrix, t = jnp.asarray(site.read(leaves)), site.certificate(leaves)
-        batch = matrix.shape[:-2]
-        memory = Memory(over_leading_axes(fingerprint, len(batch))(matrix))
-        if site.constraint is None:
-            return memory
-        balls = balls_at(site, matrix.dtype, jnp.int32(0))
-        declared = jnp.full(batch, balls_of(site.constraint, matrix.dtype).max_growth)
-        if t is None:
-            t = project(matrix, site.constraint, perturbation=perturbation, throw=throw).certificate
-            memory = memory._replace(certificate=t)
-        return memory._replace(
-            drift=Drift.start(t.astype(matrix.dtype)),
-            max_growth=declared,
-            loosest_growth=jnp.maximum(declared, balls.max_growth),
-            warm=None if solver is None else solver.cold_start(matrix),
-        )
-
-    def job_at(site: Site, leaves: list, change: Array, memory: Memory, num_steps: Array) -> Job:
-        weight = site.read(leaves)
-        if site.constraint is None:
-            node = leaves[site.position]
-            cap = node.orthonormal, node.max_norm
-            return Job(capped_step, cap, (), (weight, change, memory), can_go_at_once=True)
-        balls = balls_at(site, weight.dtype, num_steps)
-        stacked = weight, change, site.certificate(leaves), memory
-        is_tracked_clip = solver is None and not diagonal
-        return Job(contractive_step, (solver, diagonal), (balls,), stacked, is_tracked_clip)
+    def options_at(num_steps: Array) -> Options:
+        return Options(perturbation, solver, throw, delta(num_steps) if callable(delta) else delta)
 
     def init(params: PyTree) -> KeepContractiveState:
         memories: Any = 0  # optax.tree_map_params probes init with a tree that has no leaves
         if jax.tree.leaves(params):
-            sites, leaves, _ = selection.find(params)
-            memories = tuple(first_memory(site, leaves) for site in sites)
-        return KeepContractiveState(jnp.int32(0), jnp.int32(0), jnp.float32(0), memories)
+            found, options = selection.find(params), options_at(jnp.int32(0))
+            if not found.names:
+                raise ValueError(NOTHING_FOUND)
+            check_nodes_fit(params)
+            memories = tuple(init_memory(found.leaves[index], options) for index in found.names)
+        counts = jnp.int32(0), jnp.int32(0), jnp.int32(0)
+        return KeepContractiveState(*counts, jnp.float32(0), memories)
 
     def update(
         updates: PyTree, state: KeepContractiveState, params: PyTree = None, **extra_args: Any
     ) -> tuple[PyTree, KeepContractiveState]:
-        del extra_args
         if params is None:
             raise ValueError(
                 "keep_contractive needs params: optimizer.update(grads, state, params)."
             )
-        sites, leaves, structure = selection.find(params)
-        if len(sites) != len(state.memories):
+        if "value_fn" in extra_args:
+            raise ValueError(_LINE_SEARCH)
+        found, options = selection.find(params), options_at(state.num_steps)
+        if len(found.names) != len(state.memories):
             raise ValueError("params has other constrained weights than those that init was given.")
-        changes, memories = structure.flatten_up_to(updates), list(state.memories)
-        jobs = {
-            number: job_at(site, leaves, site.read(changes), memories[number], state.num_steps)
-            for number, site in enumerate(sites)
-            if eqx.is_array(site.read(changes))
-        }
-        distance, slow = jnp.float32(0), jnp.bool_(False)
-        for number, step in run_jobs(jobs, throw).items():
-            t: Any = sites[number].certificate(leaves)
-            sites[number].write(changes, step.update, None if t is None else step.certificate - t)
-            memories[number] = step.memory
-            distance += jnp.sum(step.distance**2).astype(jnp.float32)
-            slow |= jnp.any(step.slow)
-        return jax.tree.unflatten(structure, changes), KeepContractiveState(
+        check_nodes_fit(params)
+        changes, memories = selection.flatten_like(found, updates), list(state.memories)
+        squares, slow, off_diagonal = jnp.float32(0), jnp.bool_(False), jnp.bool_(False)
+        for number, (index, name) in enumerate(found.names.items()):
+            if not is_live(changes[index], f"The update of {name}"):
+                continue
+            end = step(found.leaves[index], changes[index], memories[number], options)
+            # The error must feed the update, but passing the update through it would copy it.
+            one = raise_on_failure(jnp.asarray(1.0), end.status) if throw else 1
+            changes[index], memories[number] = optax.tree.scale(one, end.update), end.memory
+            squares += jnp.sum(end.distance**2).astype(jnp.float32)
+            slow, off_diagonal = slow | jnp.any(end.slow), off_diagonal | jnp.any(end.off_diagonal)
+        return selection.unflatten(found, changes), KeepContractiveState(
             optax.safe_increment(state.num_steps),
             state.slow_steps + slow.astype(jnp.int32),
-            jnp.sqrt(distance),
+            state.off_diagonal_steps + off_diagonal.astype(jnp.int32),
+            jnp.sqrt(squares),
             tuple(memories),
         )
 

@@ -1,60 +1,52 @@
 """Project or verify every constrained weight of a pytree at once."""
 
 import dataclasses
-import functools
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, PyTree
+from jaxtyping import PyTree
 
-from .._batching import in_turn_on_a_cpu, over_leading_axes
+from .._checks import check_finite
 from .._constraint import Contraction
-from .._nodes import NormCapped
-from .._project import project
-from .._solvers.interface import AbstractSolver
+from .._models.survey import blocks_in, check_parts, required_nodes
+from .._nodes.abstract import Options
+from .._solvers.interface import AbstractSolver, check_perturbation
 from .._solvers.splitting import Splitting
-from .._spectral.ball import NormBall
-from .._spectral.clip import clip, orthonormalise, unrounded
-from .._spectral.matrices import finite_or_zero
-from .._spectral.rounding import rounding
-from .._status import Status, proof_status, raise_on_failure
-from .._verify import Verdict, as_host_matrices, verify
-from .selection import Selection, Where
+from .._verify import FOR_THE_FLOW, Verdict
+from .selection import NOTHING_FOUND, Selection, Where
 
 
 @dataclasses.dataclass(frozen=True)
 class ParamsVerdict:
-    """The verdicts on all constrained weights. It is truthy only when every one is proved.
+    """The verdicts on a model. It is truthy only when every weight is proved and none is free.
 
     Attributes:
-        verdicts: A `Verdict` for each weight, by its path in the parameters.
+        verdicts: A `Verdict` for each constrained weight, by its path in the parameters.
+        unconstrained: The paths of the weights and layers that a block or a chain leaves free.
+        exact_flow: The paths of the blocks that only approximate the flow that their proof is for.
     """
 
     verdicts: dict[str, Verdict]
+    unconstrained: tuple[str, ...] = ()
+    exact_flow: tuple[str, ...] = ()
 
     @property
     def status(self) -> str:
-        """`"refuted"` if any weight is, else `"unknown"` if any is, else `"proved"`."""
+        """`"refuted"`, `"unknown"`, `"unconstrained"`, `"proved for the exact flow"` or `"proved"`.
+
+        It is the first of these that applies to some part of the model.
+        """
         statuses = {verdict.status for verdict in self.verdicts.values()}
-        return next(status for status in ("refuted", "unknown", "proved") if status in statuses)
+        if failures := [status for status in ("refuted", "unknown") if status in statuses]:
+            return failures[0]
+        if self.unconstrained:
+            return "unconstrained"
+        return "proved" + FOR_THE_FLOW * bool(self.exact_flow)
 
     def __bool__(self) -> bool:
-        return self.status == "proved"
+        return self.status.startswith("proved")
 
-
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _cap(matrix: Array, max_norm: float, orthonormal: bool) -> tuple[Array, Status]:
-    def cap_one(matrix: Array) -> tuple[Array, Status]:
-        ball, finite = NormBall(max_norm), finite_or_zero(matrix)
-        if orthonormal:
-            clipped = orthonormalise(ball, finite, jnp.bool_(False), unrounded)
-        else:
-            clipped = clip(ball, finite)
-        status = proof_status(clipped.proved)
-        return clipped.matrix, Status.where(jnp.all(finite == matrix), status, Status.nonfinite)
-
-    return over_leading_axes(in_turn_on_a_cpu(cap_one), matrix.ndim - 2)(matrix)
+    def __str__(self) -> str:
+        rows = self.verdicts | dict.fromkeys(self.unconstrained, "unconstrained: nothing is proved")
+        return "\n".join(f"{name.removeprefix('params.'):<18} {row}" for name, row in rows.items())
 
 
 def project_params(
@@ -63,13 +55,15 @@ def project_params(
     *,
     where: Where | None = None,
     layout: str | None = None,
+    stacked: bool = False,
     perturbation: str = "full",
     solver: AbstractSolver = Splitting(),  # noqa: B008  (immutable)
 ) -> PyTree:
     """Move every constrained weight to the nearest admissible one.
 
     An optimiser's `init` cannot change parameters, so call this first on weights that the library
-    did not initialise. The arguments are those of `keep_contractive`.
+    did not initialise. A weight in a block gets the constraint that the block needs. The arguments
+    are those of `keep_contractive`.
 
     Example:
         >>> constraint = jc.Contraction(min_slope=0.1, euler_step=0.1)
@@ -78,26 +72,15 @@ def project_params(
         >>> jc.verify_params(params, constraint, **select).status
         'proved'
     """
-    sites, leaves, structure = Selection(constraint, where, layout).find(params)
-    for site in sites:
-        matrix, node = site.read(leaves), leaves[site.position]
-        if site.constraint is None:
-            site.write(
-                leaves, raise_on_failure(*_cap(matrix, node.max_norm, node.orthonormal)), None
-            )
-        else:
-            t = site.certificate(leaves)
-            result = project(
-                matrix, site.constraint, perturbation=perturbation, solver=solver, certificate=t
-            )
-            site.write(leaves, result.matrix, result.certificate)
-    return jax.tree.unflatten(structure, leaves)
-
-
-def _verify_cap(node: NormCapped, matrix: np.ndarray) -> Verdict:
-    largest = float(np.max(np.linalg.norm(matrix, 2, axis=(-2, -1))))
-    error = rounding(matrix) / 8  # an SVD errs less than the Gram matrix that the margin is for
-    return Verdict.of(largest * (1 - error), largest * (1 + error), node.max_norm, None)
+    check_perturbation(perturbation)
+    selection = Selection(constraint, where, layout, stacked)
+    found, required = selection.find(params), required_nodes(params)
+    if not found.names:
+        raise ValueError(NOTHING_FOUND)
+    for index, name in found.names.items():
+        node = required.get(name) or found.leaves[index]
+        found.leaves[index] = node.project(Options(perturbation, solver))
+    return selection.unflatten(found, found.leaves)
 
 
 def verify_params(
@@ -106,17 +89,22 @@ def verify_params(
     *,
     where: Where | None = None,
     layout: str | None = None,
+    stacked: bool = False,
 ) -> ParamsVerdict:
-    """Run `verify` on every constrained weight of a model, and check every norm cap in float64.
+    """Verify a model in float64, on its weights as stored.
 
-    The arguments are those of `keep_contractive`.
+    A weight in a block is held to the constraint that follows from the block's step, activation and
+    solver, whatever its node says. The arguments are those of `keep_contractive`.
     """
-    sites, leaves, _ = Selection(constraint, where, layout).find(params)
-    verdicts = {}
-    for site in sites:
-        matrix = as_host_matrices(site.read(leaves), site.name)
-        if site.constraint is None:
-            verdicts[site.name] = _verify_cap(leaves[site.position], matrix)
-        else:
-            verdicts[site.name] = verify(matrix, site.constraint, site.certificate(leaves))
-    return ParamsVerdict(verdicts)
+    found = Selection(constraint, where, layout, stacked).find(params)
+    check_parts(params)
+    check_finite(params)
+    required = required_nodes(params)
+    nodes = {name: found.leaves[index] for index, name in found.names.items()} | required
+    if not nodes:
+        raise ValueError(NOTHING_FOUND)
+    return ParamsVerdict(
+        {name: node.verify() for name, node in nodes.items() if node is not None},
+        tuple(name for name, node in nodes.items() if node is None),
+        tuple(name for name, block in blocks_in(params) if block.is_exact_flow),
+    )

@@ -1,4 +1,4 @@
-"""Find the constrained weights of a pytree: the library's nodes, and whatever `where` picks."""
+"""Find the constrained weights of a pytree: its nodes, and whatever `where` picks."""
 
 import dataclasses
 from collections.abc import Callable
@@ -6,13 +6,19 @@ from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
-from jaxtyping import Array, PyTree
+import optax
+from jaxtyping import PyTree
 
-from .._checks import check_precision, check_square
+from .._checks import check_precision, check_square, check_stack
 from .._constraint import Contraction
-from .._nodes import Contractive, Node, is_node
+from .._nodes.abstract import AbstractNode, is_node
+from .._nodes.contractive import PickedMatrix
 
 Where = Callable[[Any], Any]
+NOTHING_FOUND = (
+    "Found no Contractive, NormCapped or other node that is not frozen or masked out. For a plain "
+    "array, pass a constraint with where and layout."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,40 +33,21 @@ class _Marker:
         return len(self.shape)
 
 
-class Site(NamedTuple):
-    """One constrained weight. `constraint` is `None` for a `NormCapped` one."""
+class Found(NamedTuple):
+    """A flattened pytree, in which each node is one leaf and picked arrays have become nodes."""
 
-    position: int
-    name: str
-    constraint: Contraction | None
-    transposed: bool
-
-    def read(self, leaves: list) -> Any:
-        """The matrix as it acts on a column, or something that is not an array if it is frozen."""
-        leaf = leaves[self.position]
-        if is_node(leaf):
-            return leaf.matrix
-        return leaf.mT if self.transposed and eqx.is_array(leaf) else leaf
-
-    def certificate(self, leaves: list) -> Array | None:
-        leaf = leaves[self.position]
-        return leaf.certificate if isinstance(leaf, Contractive) else None
-
-    def write(self, leaves: list, matrix: Array, certificate: Array | None) -> None:
-        leaf = leaves[self.position]
-        if is_node(leaf):
-            values = [matrix, certificate] if isinstance(leaf, Contractive) else [matrix]
-            structure = jax.tree.structure(leaf, is_leaf=lambda child: child is not leaf)
-            leaves[self.position] = jax.tree.unflatten(structure, values)
-        else:
-            leaves[self.position] = matrix.mT if self.transposed else matrix
+    leaves: list
+    structure: Any
+    names: dict[int, str]  # of the nodes that are not frozen, by position
+    picked: set[int]
 
 
 @dataclasses.dataclass(frozen=True)
 class Selection:
-    constraint: Contraction | None = None
+    constraint: Any = None
     where: Where | None = None
     layout: str | None = None
+    stacked: bool = False
 
     def __post_init__(self) -> None:
         if self.constraint is None and self.where is None and self.layout is None:
@@ -98,42 +85,60 @@ class Selection:
             raise ValueError("where must return leaves of the parameters that it is given.")
         return {marker.index for marker in picked}
 
-    def find(self, params: PyTree) -> tuple[list[Site], list, Any]:
-        """The sites, and the leaves and structure that they refer to, with nodes as leaves."""
+    def _wrap(self, leaf: Any) -> Any:
+        if not eqx.is_array(leaf):
+            return leaf
+        return PickedMatrix(leaf.mT if self.layout == "x@A" else leaf, self.constraint)
+
+    def find(self, params: PyTree) -> Found:
         paths, structure = jax.tree.flatten_with_path(
             params, is_leaf=lambda leaf: leaf is None or is_node(leaf)
         )
         leaves = [leaf for _, leaf in paths]
-        picked, sites = self._picked(structure, leaves), []
+        picked, names = self._picked(structure, leaves), {}
         for index, (path, leaf) in enumerate(paths):
             name = "params" + jax.tree_util.keystr(path)
             if index in picked:
-                _check_picked(leaf, name)
-                sites.append(Site(index, name, self.constraint, self.layout == "x@A"))
-            elif is_node(leaf) and eqx.is_array(leaf.matrix):
-                _check_node(leaf, name)
-                sites.append(Site(index, name, getattr(leaf, "constraint", None), False))
-        if not sites:
-            raise ValueError(
-                "Found no Contractive or NormCapped weight that is not frozen or masked out. For "
-                "a plain array, pass a constraint with where and layout."
-            )
-        return sites, leaves, structure
+                _check_picked(leaf, name, self.stacked)
+                leaves[index] = self._wrap(leaf)
+            if is_live(leaves[index], name):
+                names[index] = name
+                for array in jax.tree.leaves(leaf):
+                    check_precision(array, name)
+        return Found(leaves, structure, names, picked)
+
+    def flatten_like(self, found: Found, updates: PyTree) -> list:
+        leaves = found.structure.flatten_up_to(updates)
+        return [self._wrap(leaf) if i in found.picked else leaf for i, leaf in enumerate(leaves)]
+
+    def unflatten(self, found: Found, leaves: list) -> PyTree:
+        def unwrap(leaf: Any) -> Any:
+            if not isinstance(leaf, PickedMatrix):
+                return leaf
+            return leaf.matrix.mT if self.layout == "x@A" else leaf.matrix
+
+        return jax.tree.unflatten(found.structure, map(unwrap, leaves))
 
 
-def _check_picked(leaf: Any, name: str) -> None:
+def is_live(leaf: Any, name: str) -> bool:
+    """Whether it is a node that is not frozen or masked out."""
+    if not isinstance(leaf, AbstractNode):
+        return False
+    is_gap = lambda part: part is None or isinstance(part, optax.MaskedNode)
+    parts = jax.tree.leaves_with_path(leaf, is_leaf=is_gap)
+    gaps = [jax.tree_util.keystr(path) for path, part in parts if not eqx.is_array(part)]
+    if 0 < len(gaps) < len(parts):
+        raise ValueError(
+            f"{name}{gaps[0]} is frozen, masked out or not an array, while the rest of its node "
+            "trains. Treat all its arrays alike: keep_contractive updates them together."
+        )
+    return not gaps
+
+
+def _check_picked(leaf: Any, name: str, stacked: bool) -> None:
     if is_node(leaf):
         raise ValueError(f"where picked {name}, which has a constraint of its own. Leave it out.")
     if not eqx.is_array(leaf):
         raise TypeError(f"where picked {name}, which is not an array.")
+    check_stack(leaf.shape, name, stacked)
     check_square(leaf.shape, name)
-    check_precision(leaf, name)
-
-
-def _check_node(node: Node, name: str) -> None:
-    check_precision(node.matrix, name)
-    if isinstance(node, Contractive) and not eqx.is_array(node.certificate):
-        raise ValueError(
-            f"The certificate of {name} is frozen or masked out while its matrix trains. Treat "
-            "both alike: keep_contractive updates them together."
-        )

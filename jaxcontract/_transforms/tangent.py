@@ -2,21 +2,28 @@
 
 from typing import Any
 
-import equinox as eqx
 import jax
 import optax
 from jaxtyping import Array, PyTree
 
 from .._batching import over_leading_axes
-from .._nodes import NormCapped
+from .._nodes.abstract import is_node
+from .._nodes.norm_capped import NormCapped
 from .._spectral.matrices import is_wide, sym
-from .selection import Selection
 
 
 def _tangent(frame: Array, gradient: Array) -> Array:
     if is_wide(frame):
         return gradient - sym(gradient @ frame.T) @ frame
     return gradient - frame @ sym(frame.T @ gradient)
+
+
+def _of_leaf(leaf: Any, gradient: Any) -> Any:
+    is_orthonormal = isinstance(leaf, NormCapped) and leaf.orthonormal
+    if not (is_orthonormal and jax.tree.leaves(leaf) and jax.tree.leaves(gradient)):
+        return gradient
+    project = over_leading_axes(_tangent, len(leaf.stack_shape))
+    return jax.tree.map(lambda g: project(leaf.matrix / leaf.max_norm, g), gradient)
 
 
 def tangent_gradients() -> optax.GradientTransformation:
@@ -34,13 +41,7 @@ def tangent_gradients() -> optax.GradientTransformation:
             raise ValueError(
                 "tangent_gradients needs params: optimizer.update(grads, state, params)."
             )
-        sites, leaves, structure = Selection().find(params)
-        gradients = structure.flatten_up_to(updates)
-        for site in sites:
-            node, gradient = leaves[site.position], site.read(gradients)
-            if isinstance(node, NormCapped) and node.orthonormal and eqx.is_array(gradient):
-                project = over_leading_axes(_tangent, gradient.ndim - 2)
-                site.write(gradients, project(node.matrix / node.max_norm, gradient), None)
-        return jax.tree.unflatten(structure, gradients), state
+        is_leaf = lambda leaf: leaf is None or is_node(leaf)
+        return jax.tree.map(_of_leaf, params, updates, is_leaf=is_leaf), state
 
     return optax.GradientTransformation(optax.init_empty_state, update)

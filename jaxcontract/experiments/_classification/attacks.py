@@ -51,9 +51,9 @@ def _checked(x: Array, size: Array, input_range: Range) -> Array:
 def _confined(point: Array, x: Array, size: Array, norm: float, input_range: Range) -> Array:
     change = point - x
     if norm == 2:
-        change = change * jnp.minimum(1, size / (length(change) + tiny(x)))
+        change = optax.projections.projection_l2_ball(change, size)
     else:
-        change = jnp.clip(change, -size, size)
+        change = optax.projections.projection_linf_ball(change, size)
     return x + change if input_range is None else jnp.clip(x + change, *input_range)
 
 

@@ -7,7 +7,9 @@ from typing import Any
 
 import jax
 import numpy as np
+import optax
 
+from ..._transforms.keep_contractive import KeepContractiveState
 from .._datasets.load import Dataset
 from .._files.models import load, save
 from .recipes import Recipe
@@ -26,11 +28,24 @@ def describe_run(recipe: Recipe, data: Dataset, seed: int) -> dict[str, Any]:
 
 
 def write_checkpoint(folder: Path, run: dict[str, Any], losses: list[float], state: Any) -> None:
-    content = {"run": run, "losses": losses, "leaves": jax.tree.leaves(state)}
+    content = {"run": run, "losses": losses, "state": jax.tree.leaves(state)}
     save(folder / CHECKPOINT_FILE, content, overwrite=True)
 
 
-def read_checkpoint(folder: Path, run: dict[str, Any], state: Any) -> tuple[list[float], Any]:
+def _from_format_1(old: list, fresh: tuple, optimizer: optax.GradientTransformation) -> tuple:
+    """Then the model and Adam's two moments each began with `input_mean`, as a parameter."""
+    size = len(jax.tree.leaves(fresh[0]))
+    kept = [leaf for i, leaf in enumerate(old) if i not in (0, size + 2, 2 * size + 3)]
+    model = jax.tree.unflatten(jax.tree.structure(fresh[0]), kept[:size])
+    # The counts of steps carry over. The constraint's memories start again from these weights.
+    leaves, structure = jax.tree.flatten((model, optimizer.init(model)))
+    count = 3 * size + 2 + 2 * isinstance(fresh[1][-1], KeepContractiveState)
+    return jax.tree.unflatten(structure, kept[:count] + leaves[count:])
+
+
+def read_checkpoint(
+    folder: Path, run: dict[str, Any], state: Any, optimizer: optax.GradientTransformation
+) -> tuple[list[float], Any]:
     """The losses of the finished epochs and the state after them, or `[]` and `state`."""
     path = folder / CHECKPOINT_FILE
     if not path.exists():
@@ -46,4 +61,6 @@ def read_checkpoint(folder: Path, run: dict[str, Any], state: Any) -> tuple[list
             f"{path} is from a run with other settings ({'; '.join(changed)}). Repeat its settings "
             "to continue it, or choose another folder."
         )
-    return content["losses"], jax.tree.unflatten(jax.tree.structure(state), content["leaves"])
+    if "leaves" in content:
+        return content["losses"], _from_format_1(content["leaves"], state, optimizer)
+    return content["losses"], jax.tree.unflatten(jax.tree.structure(state), content["state"])

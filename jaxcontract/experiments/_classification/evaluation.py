@@ -12,6 +12,7 @@ from jaxtyping import Array
 
 from ..._models.certify import certified_radius
 from ..._models.classifier import Classifier
+from ..._models.survey import blocks_in
 from .._datasets.load import Dataset
 from .attacks import fgsm, pgd
 
@@ -42,11 +43,8 @@ def _over_test_set(
 def _map(
     function: Callable[..., Array], model: Classifier, inputs: Array, labels: Array, args: tuple
 ) -> Array:
-    # Equal batches, padded with repeats: a smaller last one would be compiled a second time.
-    count, size = len(labels), min(_BATCH, len(labels))
-    batches = jnp.arange(-(-count // size) * size).reshape(-1, size) % count
-    each = jax.vmap(lambda x, label: function(model, x, label, *args))
-    return jax.lax.map(lambda batch: each(inputs[batch], labels[batch]), batches).ravel()[:count]
+    of_example = lambda example: function(model, *example, *args)
+    return jax.lax.map(of_example, (inputs, labels), batch_size=_BATCH)
 
 
 def _survives(
@@ -72,17 +70,11 @@ def attacked_accuracy(
 
     `attack` is `fgsm` or `pgd`. Size 0 gives the clean accuracy.
     """
-    return [
-        100
-        * float(
-            np.mean(
-                _over_test_set(
-                    _survives, model, data, attack if size else fgsm, jnp.asarray(size), norm
-                )
-            )
-        )
+    survivors = (
+        _over_test_set(_survives, model, data, attack if size else fgsm, jnp.asarray(size), norm)
         for size in sizes
-    ]
+    )
+    return [100 * float(np.mean(survives)) for survives in survivors]
 
 
 def certified_accuracy(
@@ -106,7 +98,7 @@ def evaluate(model: Classifier, data: Dataset) -> dict[str, dict[str, list[float
         },
         "l2": {"size": list(RADII), "pgd": attacked_accuracy(model, data, pgd, RADII, norm=2)},
     }
-    if not model._bound_is_for_exact_flow:
+    if not any(block.is_exact_flow for _, block in blocks_in(model)):
         root = math.sqrt(model.input_mean.size)
         tables["linf"]["certified"] = certified_accuracy(
             model, data, [size * root for size in SIZES]

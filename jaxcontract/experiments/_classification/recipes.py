@@ -43,8 +43,8 @@ class Recipe:
         width: The size of the state.
         num_steps: The steps in each block.
         delta: The rate of a neural block, or `None` to leave it free.
-        exact_flow: Whether a neural block is held to the flow's condition, and integrated by Heun's
-            method, in place of Euler's.
+        exact_flow: Whether a neural block is held to the flow's condition, and solved
+            accurately, in place of taking Euler steps.
         perturbation: As in `keep_contractive`.
         solver: As in `keep_contractive`.
         max_norm: The cap on the encoder, or `None`.
@@ -100,7 +100,7 @@ class Recipe:
             return PotentialODE(
                 self.width, key=key, num_steps=self.num_steps, t1=2.0 * self.num_steps
             )
-        solver = diffrax.Heun() if self.exact_flow else diffrax.Euler()
+        solver = diffrax.Tsit5() if self.exact_flow else diffrax.Euler()
         return NeuralODE(
             self.width, key=key, delta=self.delta, num_steps=self.num_steps, solver=solver
         )
@@ -116,6 +116,7 @@ class Recipe:
             max_norm=self.max_norm,
             orthonormal=self.orthonormal and self.max_norm is not None,
             input_mean=data.train_inputs.mean(axis=0),
+            pixels=bool(data.train_inputs.max() <= 1),
         )
 
     def optimizer(self, num_steps: int) -> optax.GradientTransformation:

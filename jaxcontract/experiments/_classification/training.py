@@ -1,13 +1,15 @@
 """The training loop: one compiled call an epoch, data-parallel over the local devices."""
 
+import contextlib
 import math
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import equinox as eqx
+import filelock
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -22,6 +24,7 @@ from .checkpoint import CHECKPOINT_FILE, describe_run, read_checkpoint, write_ch
 from .recipes import Recipe
 
 _CHECKPOINT_SECONDS = 0.5  # epochs shorter than this are not each worth a write to disk
+_LOCK_FILE = ".training.lock"
 
 
 class Training(NamedTuple):
@@ -62,6 +65,20 @@ def check_free(folder: Path) -> None:
         raise NotADirectoryError(f"{folder} cannot be a folder: a file is in its way.")
 
 
+@contextlib.contextmanager
+def _claimed(folder: Path) -> Iterator[None]:
+    """Keep any other run out of the folder. The system frees the lock if this one is killed."""
+    check_free(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with filelock.FileLock(folder / _LOCK_FILE, blocking=False):
+            check_free(folder)
+            yield
+    except filelock.Timeout:
+        raise FileExistsError(f"Another run is training in {folder}. Choose another.") from None
+    (folder / _LOCK_FILE).unlink(missing_ok=True)
+
+
 def train(
     data: Dataset,
     recipe: Recipe,
@@ -83,18 +100,23 @@ def train(
     if not 0 <= seed < 2**32:
         raise ValueError(f"seed must be from 0 to {2**32 - 1}, got {seed}.")
     folder = None if out is None else Path(out).expanduser()
+    model = recipe.model(data, jax.random.key(seed))
+    with contextlib.nullcontext() if folder is None else _claimed(folder):
+        return _train(data, recipe, model, seed, folder, on_epoch)
+
+
+def _train(
+    data: Dataset, recipe: Recipe, model: Classifier, seed: int, folder: Path | None, on_epoch: Any
+) -> Training:
     count, devices = len(data.train_labels), jax.local_devices()[: len(data.train_labels)]
     batch_size = max(1, min(recipe.batch_size, count) // len(devices)) * len(devices)
     steps = count // batch_size
     total_steps = steps * recipe.epochs
-
-    model = recipe.model(data, jax.random.key(seed))
-    state, losses = (model, recipe.optimizer(total_steps).init(model)), []  # type: ignore[var-annotated]
+    optimizer = recipe.optimizer(total_steps)
+    state, losses = (model, optimizer.init(model)), []  # type: ignore[var-annotated]
     if folder is not None:
-        check_free(folder)
         run = describe_run(recipe, data, seed)
-        losses, state = read_checkpoint(folder, run, state)
-        folder.mkdir(parents=True, exist_ok=True)
+        losses, state = read_checkpoint(folder, run, state, optimizer)
 
     mesh = Mesh(np.array(devices), ("batch",))
     examples = data.train_inputs.reshape(count, -1), data.train_labels

@@ -8,7 +8,8 @@ import numpy as np
 import scipy.io
 
 from ..._models.driven_ode import DrivenODE
-from ..._nodes import Contractive
+from ..._nodes.contractive import Contractive
+from ..._transforms.params import verify_params
 from .atomic import atomic_write
 
 
@@ -31,10 +32,11 @@ def export_matrices(path: str | os.PathLike[str], model: DrivenODE) -> None:
         "min_slope": block.activation.min_slope,
     }
     if isinstance(block.weight, Contractive):
-        numbers |= {
-            "certificate": block.weight.certificate * leak,
-            "delta": block.weight.constraint.delta * leak,
-        }
+        # The declared δ is written only if the weights have it: a schedule may have ended looser.
+        delta = (
+            block.weight.constraint.delta * leak if verify_params(model) else model.report().rate
+        )
+        numbers |= {"certificate": block.weight.certificate * leak, "delta": delta}
     contents: dict[str, Any] = {
         name: np.asarray(value, np.float64) for name, value in numbers.items()
     }

@@ -1,8 +1,11 @@
 """Saved models: one `.npz` with the arrays and a JSON description. Nothing in it is executed."""
 
 import dataclasses
+import functools
 import json
+import math
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,34 +15,52 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..._checks import check_finite, recheck
 from ..._constraint import Contraction
 from ..._models.activations import Activation, LeakyReLU, ReLU, SmoothLeakyReLU, Tanh
 from ..._models.classifier import Classifier
 from ..._models.driven_ode import DrivenODE
+from ..._models.fixed_steps import RK4
 from ..._models.neural_ode import NeuralODE
 from ..._models.potential_ode import PotentialODE
-from ..._nodes import Contractive, NormCapped
+from ..._models.survey import check_nodes_fit, check_parts
+from ..._nodes.contractive import Contractive
+from ..._nodes.norm_capped import NormCapped
 from .atomic import atomic_write
-from .reading import naming, npz_headers
+from .migrations import MIGRATIONS
+from .reading import naming, npz_array, npz_headers
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MODEL_FILE = "model.npz"
 _DESCRIPTION = "jaxcontract"
 _MAX_BYTES = 2**33
+_MAX_COMPRESSION = 100  # trained weights hardly compress at all
 
-# These names and those of their fields are part of the format.
-_CHECKED = {
-    cls.__name__: cls
-    for cls in (Contraction, Contractive, NormCapped, LeakyReLU, ReLU, SmoothLeakyReLU, Tanh)
+# These tags and the names of their fields are the format. A field that a file lacks has its default.
+_CLASSES: dict[str, Any] = {
+    "Classifier": Classifier,
+    "Contraction": Contraction,
+    "Contractive": Contractive,
+    "DrivenODE": DrivenODE,
+    "Identity": eqx.nn.Identity,
+    "LeakyReLU": LeakyReLU,
+    "Linear": eqx.nn.Linear,
+    "NeuralODE": NeuralODE,
+    "NormCapped": NormCapped,
+    "PotentialODE": PotentialODE,
+    "RK4": RK4,
+    "ReLU": ReLU,
+    "Sequential": eqx.nn.Sequential,
+    "SmoothLeakyReLU": SmoothLeakyReLU,
+    "Tanh": Tanh,
 }
-_MODELS = {cls.__name__: cls for cls in (Classifier, DrivenODE, NeuralODE, PotentialODE)}
+_TAGS = {cls: tag for tag, cls in _CLASSES.items()}
+_FROM_DIFFRAX = (diffrax.AbstractSolver, diffrax.AbstractAdjoint)
 
 
-def _describe(value: Any, arrays: dict[str, np.ndarray]) -> Any:
+def _describe(value: Any, arrays: dict[str, Any]) -> Any:
     name = type(value).__name__
     if eqx.is_array(value):
-        if not np.all(np.isfinite(value)):
-            raise ValueError("The model contains NaN or Inf, so it was not saved.")
         if value.dtype.kind not in "biuf":
             raise TypeError(f"An array of dtype {value.dtype} cannot be saved.")
         arrays[key := f"array_{len(arrays)}"] = np.asarray(value)
@@ -50,62 +71,76 @@ def _describe(value: Any, arrays: dict[str, np.ndarray]) -> Any:
         return {name: [_describe(item, arrays) for item in value]}
     if type(value) is dict and all(isinstance(key, str) for key in value):
         return {"dict": {key: _describe(item, arrays) for key, item in value.items()}}
-    if (_CHECKED | _MODELS).get(name) is type(value):
-        fields = {
-            f.name: _describe(getattr(value, f.name), arrays) for f in dataclasses.fields(value)
-        }
-        return {"class": name, "fields": fields}
-    if isinstance(value, diffrax.AbstractSolver) and _is_stock_solver(value):
+    if type(value) in _TAGS:
+        names = (field.name for field in dataclasses.fields(value))
+        fields = {name: _describe(getattr(value, name), arrays) for name in names}
+        return {"class": _TAGS[type(value)], "fields": fields}
+    if isinstance(value, _FROM_DIFFRAX) and _is_stock(value):
         return {"solver": name}
     hint = "its function is code" if isinstance(value, Activation) else "it is not of this library"
     raise TypeError(f"Cannot save a {name}: {hint}. Use Orbax or Equinox to save its arrays.")
 
 
-def _is_stock_solver(solver: diffrax.AbstractSolver) -> bool:
+def _is_stock(value: Any) -> bool:
     try:
-        return bool(eqx.tree_equal(solver, getattr(diffrax, type(solver).__name__)()))
+        return bool(eqx.tree_equal(value, getattr(diffrax, type(value).__name__)()))
     except (AttributeError, TypeError):
         return False
 
 
-def _build(description: Any, arrays: Any) -> Any:
+def _read_array(source: Path, key: str) -> jax.Array:
+    array = npz_array(source, key)
+    if array.dtype != jax.dtypes.canonicalize_dtype(array.dtype) and array.dtype.kind == "f":
+        raise ValueError(
+            "holds float64 weights, and rounding them could void the proof; set JAX_ENABLE_X64=1"
+        )
+    return jnp.asarray(array)
+
+
+def _build(description: Any, read: Callable[[str], jax.Array], version: int) -> Any:
+    build = functools.partial(_build, read=read, version=version)
     match description:
         case {"array": key}:
-            array = arrays[key]
-            if (
-                array.dtype != jax.dtypes.canonicalize_dtype(array.dtype)
-                and array.dtype.kind == "f"
-            ):
-                raise ValueError(
-                    "holds float64 weights, and rounding them could void the proof; "
-                    "set JAX_ENABLE_X64=1"
-                )
-            return jnp.asarray(array)
+            return read(key)
         case {"tuple": items}:
-            return tuple(_build(item, arrays) for item in items)
+            return tuple(map(build, items))
         case {"list": items}:
-            return [_build(item, arrays) for item in items]
+            return list(map(build, items))
         case {"dict": items}:
-            return {key: _build(item, arrays) for key, item in items.items()}
-        case {"solver": name} if issubclass(getattr(diffrax, name), diffrax.AbstractSolver):
+            return {key: build(item) for key, item in items.items()}
+        case {"solver": name} if issubclass(getattr(diffrax, name), _FROM_DIFFRAX):
             return getattr(diffrax, name)()
-        case {"class": name, "fields": fields} if name in _CHECKED:
-            return _CHECKED[name](**_build({"dict": fields}, arrays))
-        case {"class": name, "fields": fields}:
-            return _build_model(_MODELS[name], _build({"dict": fields}, arrays))
+        case {"class": tag, "fields": described}:
+            fields = build({"dict": described})
+            for old in range(version, FORMAT_VERSION):
+                fields = MIGRATIONS[old].get(tag, dict)(fields)
+            return _instance(_CLASSES[tag], fields)
         case None | bool() | int() | float() | str():
             return description
     raise TypeError(f"unknown entry {description!r}")
 
 
-def _build_model(cls: Any, fields: dict[str, Any]) -> Any:
+def _instance(cls: Any, fields: dict[str, Any]) -> Any:
     """A model's constructor draws new weights, so set the fields and run its checks instead."""
-    model = object.__new__(cls)
+    if cls is Contraction:
+        return cls(**fields)
+    instance = object.__new__(cls)
     for field in dataclasses.fields(cls):
-        object.__setattr__(model, field.name, fields[field.name])
-    if hasattr(cls, "__check_init__"):
-        cls.__check_init__(model)
-    return model
+        value = fields.pop(field.name) if field.name in fields else getattr(cls, field.name)
+        object.__setattr__(
+            instance, field.name, field.metadata.get("converter", lambda x: x)(value)
+        )
+    if fields:
+        raise TypeError(f"{cls.__name__} has no field {', '.join(fields)}")
+    recheck(instance)
+    return instance
+
+
+def _check(model: Any) -> None:
+    """`save` and `load` refuse the same models, so whatever is saved opens."""
+    check_finite(model)
+    check_parts(model)
+    check_nodes_fit(model)
 
 
 def model_path(path: str | os.PathLike[str]) -> Path:
@@ -123,21 +158,19 @@ def save(path: str | os.PathLike[str], model: Any, *, overwrite: bool = False) -
 
     Args:
         path: A folder, in which `model.npz` is written, or an `.npz` file.
-        model: One of the library's models or nodes, or a dict, list or tuple of them and of arrays.
+        model: One of the library's models or nodes, an `eqx.nn.Sequential` of blocks and linear
+            layers, or a dict, list or tuple of them and of arrays.
         overwrite: Whether to replace a file that exists.
     """
-    target, arrays = model_path(path), {}  # type: ignore[var-annotated]
+    _check(model)
+    arrays: dict[str, Any] = {}
     text = json.dumps({"format": FORMAT_VERSION, "model": _describe(model, arrays)})
+    target, arrays[_DESCRIPTION] = model_path(path), np.frombuffer(text.encode(), np.uint8)
     if target.exists() and not overwrite:
         raise FileExistsError(f"{target} exists already. Pass overwrite=True to replace it.")
     target.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(target) as stream:
-        np.savez(
-            stream,
-            allow_pickle=False,
-            **arrays,
-            **{_DESCRIPTION: np.frombuffer(text.encode(), np.uint8)},
-        )
+        np.savez(stream, **arrays)
     return target
 
 
@@ -154,19 +187,18 @@ def load(path: str | os.PathLike[str]) -> Any:
         headers = npz_headers(source)
         if _DESCRIPTION not in headers:
             raise ValueError("not a jaxcontract model")
-        if (
-            sum(np.prod(shape, dtype=float) * dtype.itemsize for shape, dtype in headers.values())
-            > _MAX_BYTES
-        ):
-            raise ValueError(f"holds more than the limit of {_MAX_BYTES // 2**30} GiB")
-        with np.load(source, allow_pickle=False) as arrays:
-            try:
-                content = json.loads(arrays[_DESCRIPTION].tobytes())
-                if content["format"] > FORMAT_VERSION:
-                    raise ValueError(
-                        f"has format {content['format']}, and this version reads up to "
-                        f"{FORMAT_VERSION}; upgrade jaxcontract"
-                    )
-                return _build(content["model"], arrays)
-            except (AttributeError, KeyError, TypeError, json.JSONDecodeError) as error:
-                raise ValueError(f"its description is damaged ({error!r})") from error
+        size = sum(math.prod(shape) * dtype.itemsize for shape, dtype in headers.values())
+        if size > (limit := min(_MAX_BYTES, 2**26 + _MAX_COMPRESSION * source.stat().st_size)):
+            raise ValueError(f"claims {size:,} bytes, past the limit of {limit:,} for this file")
+        try:
+            content = json.loads(npz_array(source, _DESCRIPTION).tobytes())
+            if (version := content["format"]) > FORMAT_VERSION:
+                raise ValueError(
+                    f"has format {version}, and this version reads up to {FORMAT_VERSION}; "
+                    "upgrade jaxcontract"
+                )
+            read = functools.cache(functools.partial(_read_array, source))
+            _check(model := _build(content["model"], read, version))
+        except (ArithmeticError, AttributeError, LookupError, TypeError) as error:
+            raise ValueError(f"its description is damaged ({error!r})") from error
+        return model

@@ -1,0 +1,85 @@
+"""A chain of blocks as one block, and Equinox's layers as blocks."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from .._spectral.matrices import norm
+from .._spectral.rounding import rounding
+from .activations import ReLU, Tanh
+from .block import AbstractBlock, check_shapes, norm_bound, one_matrix, rounded_up
+
+_KNOWN_FUNCTIONS = ((jax.nn.relu, ReLU()), (jnp.tanh, Tanh()), (jax.nn.tanh, Tanh()))
+
+
+class Affine(AbstractBlock):
+    weight: Float[Array, "rows cols"]
+    bias: Float[Array, " rows"]
+
+    def __check_init__(self) -> None:
+        check_shapes(self, (), bias=self.weight.shape[:-1])
+
+    def __call__(self, x: Any, *, key: Any = None) -> Array:
+        return x @ one_matrix(self.weight).T + self.bias
+
+    def nodes(self) -> dict:
+        return {}
+
+    def lipschitz(self, exact_flow: bool) -> Float[Array, ""]:
+        return norm_bound(self.weight)
+
+    def rounding_error(self, x: Array, reach: Array) -> Float[Array, ""]:
+        # The partial sums of all rows, taken together, are no longer than ‖W‖₂‖x‖.
+        size = norm_bound(self.weight) * (norm(x) + reach) + norm(self.bias)
+        return rounding(self.weight) * size
+
+
+class Chain(AbstractBlock):
+    blocks: tuple[AbstractBlock, ...]
+
+    def __call__(self, x: Any, *, key: Any = None) -> Array:
+        for block in self.blocks:
+            x = block(x)
+        return x
+
+    def nodes(self) -> dict:
+        return {}
+
+    def lipschitz(self, exact_flow: bool) -> Float[Array, ""]:
+        bound = jnp.asarray(1.0)
+        for block in self.blocks:
+            bound = rounded_up(bound * block.lipschitz(exact_flow))
+        return bound
+
+    def rounding_error(self, x: Array, reach: Array) -> Float[Array, ""]:
+        error = jnp.zeros_like(reach)
+        for block in self.blocks:
+            # Both the computed x and the computed neighbour are within `error` of their true values.
+            gain, own = block.lipschitz(False), block.rounding_error(x, reach + 2 * error)
+            x, reach, error = block(x), gain * reach, gain * error + own
+        return error
+
+
+def layers_of(model: Any) -> list[AbstractBlock]:
+    """The blocks that a model applies, in order. Types are exact: a subclass may do anything."""
+    if isinstance(model, AbstractBlock):
+        return [model]
+    if type(model) is eqx.nn.Sequential:
+        return [block for layer in model.layers for block in layers_of(layer)]
+    if type(model) is eqx.nn.Lambda:
+        return layers_of(model.fn)
+    if type(model) is eqx.nn.Identity:
+        return []
+    if type(model) is eqx.nn.Linear:
+        zeros = jnp.zeros(model.weight.shape[:-1], model.weight.dtype)
+        return [Affine(model.weight, zeros if model.bias is None else model.bias)]
+    if known := [block for function, block in _KNOWN_FUNCTIONS if function is model]:
+        return known[:1]
+    raise TypeError(
+        f"Cannot bound a {type(model).__name__}. A chain may hold blocks, the library's "
+        "activations, and Equinox's Linear, Identity and Sequential. For a layer of your own, "
+        "subclass AbstractBlock; for one matrix, use verify."
+    )

@@ -1,0 +1,92 @@
+"""Fixed steps of the methods that can be proved. `diffeqsolve` would double their cost."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
+
+import diffrax
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from .._control_flow import vary_together
+from .._runge_kutta import STAGES, exp_series
+from .._spectral.rounding import epsilon
+
+MAX_STEPS = 10**6
+_MAX_UNROLL = 16  # beyond this, compile time grows and run time does not fall
+
+
+class RK4(diffrax.AbstractERK):
+    """The classical Runge-Kutta method, which diffrax lacks. Its fixed steps can be proved."""
+
+    tableau: ClassVar = diffrax.ButcherTableau(
+        a_lower=(np.array([0.5]), np.array([0, 0.5]), np.array([0, 0, 1.0])),
+        b_sol=np.array([1, 2, 2, 1]) / 6,
+        b_error=np.array([1, -4, 2, 1]) / 6,  # against the midpoint rule
+        c=np.array([0.5, 0.5, 1]),
+    )
+    interpolation_cls: ClassVar = diffrax.ThirdOrderHermitePolynomialInterpolation.from_k
+
+    def order(self, terms: Any) -> int:
+        return 4
+
+
+METHODS = {diffrax.Euler: "euler", diffrax.Heun: "heun", RK4: "rk4"}  # a subclass is not proved
+
+
+def _one_step(solver: Any, field: Callable, x: Array, h: float, args: Any) -> Array:
+    if type(solver) is diffrax.Euler:
+        return solver.step(diffrax.ODETerm(field), 0.0, h, x, args, None, False)[0].astype(x.dtype)
+    # diffrax's loop over the stages has no forward derivative, so unroll its tableau.
+    slopes, end = [], x
+    for row in (*solver.tableau.a_lower, solver.tableau.b_sol):
+        slopes.append(field(None, end, args))
+        end = x + sum(h * float(a) * slope for a, slope in zip(row, slopes, strict=True) if a)
+    return end
+
+
+class FixedSteps(NamedTuple):
+    """`num_steps` steps of exactly `step` on an autonomous `field(t, x, args)`."""
+
+    field: Callable[[Any, Array, Any], Array]
+    solver: Any
+    step: float
+    num_steps: int
+
+    def __call__(self, x: Array, args: Any = None) -> tuple[Array, Array]:
+        """The last state, and all the states after the first."""
+
+        def advance(x: Array, _: None) -> tuple[Array, Array]:
+            x = _one_step(self.solver, self.field, x, self.step, args)
+            return x, x
+
+        # The state takes on the dtype and the mesh axes that a step would give it.
+        slope = self.field(None, x, args)
+        x, _ = vary_together((x.astype(jnp.result_type(x, slope)), slope))
+        unroll = min(self.num_steps, _MAX_UNROLL)
+        return jax.lax.scan(advance, x, length=self.num_steps, unroll=unroll)
+
+    def rounding_error(
+        self, x: Array, reach: Array, lipschitz: Array, field_error: "FieldError"
+    ) -> Float[Array, ""]:
+        """See `AbstractBlock.rounding_error`. `lipschitz` is the bound on all the steps together."""
+        states = jnp.concatenate([x.reshape(1, -1), self(x)[1].reshape(self.num_steps, -1)])
+        growth, (relative, gain, offset) = jnp.maximum(lipschitz, 1), field_error
+        size = jnp.max(jnp.linalg.norm(states, axis=1)) + growth * reach
+        # The later stages of a step amplify an earlier one's error, and each sum rounds too.
+        stages = STAGES[METHODS[type(self.solver)]]
+        amplified = 1 + exp_series(self.step * gain, stages - 1)
+        per_slope = self.num_steps * growth * amplified * self.step * relative
+        per_size = per_slope * gain + self.num_steps * growth * amplified * epsilon(states)
+        # The error itself adds to the size of the states, twice over.
+        error = (per_size * size + per_slope * offset) / (1 - 2 * per_size)
+        return jnp.where(per_size < 0.5, error, jnp.inf)
+
+
+class FieldError(NamedTuple):
+    """A field is at most `gain · ‖x‖ + offset` long, and errs by `relative` times that."""
+
+    relative: float
+    gain: Float[Array, ""]
+    offset: Float[Array, ""]

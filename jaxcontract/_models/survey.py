@@ -1,0 +1,71 @@
+"""What a model is made of: its blocks, at any depth, and the constraints that they need."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import equinox as eqx
+import jax
+from jaxtyping import PyTree
+
+from .._checks import recheck
+from .._nodes.abstract import AbstractNode, is_node
+from .block import AbstractBlock
+from .chain import Affine, layers_of
+
+
+def _parts(tree: PyTree, name: str = "params") -> Iterator[tuple[str, Any]]:
+    """Every module, by its path."""
+    if isinstance(tree, eqx.Module):
+        yield name, tree
+    is_part = lambda part: part is not tree and isinstance(part, eqx.Module)
+    for path, part in jax.tree.leaves_with_path(tree, is_leaf=is_part):
+        if is_part(part):
+            yield from _parts(part, name + jax.tree_util.keystr(path))
+
+
+def blocks_in(tree: PyTree) -> list[tuple[str, AbstractBlock]]:
+    return [(name, part) for name, part in _parts(tree) if isinstance(part, AbstractBlock)]
+
+
+def _free_layers(chain: eqx.nn.Sequential, name: str) -> Iterator[str]:
+    """Layers with neither a bound nor a constraint. A last `Linear` is a head, which needs none."""
+    for index, layer in enumerate(chain.layers):
+        try:
+            last = layers_of(layer)[-1:]
+        except TypeError:
+            last = [None]
+        is_head = index == len(chain) - 1
+        if type(layer) is not eqx.nn.Sequential and any(
+            block is None or (isinstance(block, Affine) and not is_head) for block in last
+        ):
+            yield f"{name}.layers[{index}]"
+
+
+def required_nodes(tree: PyTree) -> dict[str, AbstractNode | None]:
+    """By path, the node that each block needs, or `None` for whatever is left free."""
+    required: dict[str, AbstractNode | None] = {}
+    for name, part in _parts(tree):
+        if isinstance(part, AbstractBlock):
+            required |= {f"{name}.{field}": node for field, node in part.nodes().items()}
+        # Without a block of ours, a Sequential may be the user's own vector field.
+        elif type(part) is eqx.nn.Sequential and any(b.nodes() for _, b in blocks_in(part)):
+            required |= dict.fromkeys(_free_layers(part, name))
+    return required
+
+
+def check_parts(tree: PyTree) -> None:
+    """Refuse a block or a node that an edit has left in a state that it cannot be built in."""
+    for _, part in _parts(tree):
+        if isinstance(part, AbstractBlock) or is_node(part):
+            recheck(part)
+
+
+def check_nodes_fit(tree: PyTree) -> None:
+    for name, block in blocks_in(tree):
+        for field, node in block.nodes().items():
+            stored = getattr(block, field)
+            if node is not None and jax.tree.structure(node) != jax.tree.structure(stored):
+                raise ValueError(
+                    f"The constraint of {name}.{field} does not describe this block, which needs "
+                    f"{node}. Pass the model through project_params."
+                )
