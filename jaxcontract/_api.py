@@ -1,7 +1,8 @@
 """The public names. The package loads this module when one of them is first used."""
 
-from ._bounds import LogNormBounds, SlopeBracket, critical_slope, log_norm, log_norm_bounds
 from ._constraint import Contraction
+from ._critical_slope import SlopeBracket, critical_slope
+from ._log_norm import LogNormBounds, log_norm, log_norm_bounds
 from ._models.activations import Activation, LeakyReLU, ReLU, SmoothLeakyReLU, Tanh
 from ._models.certify import certified_radius, margin_loss
 from ._models.classifier import Classifier

@@ -10,10 +10,10 @@ import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from ._balls import CertifiedBalls
-from ._bounds import NUM_STARTS, search
 from ._checks import check_certificate, check_square
 from ._constraint import Contraction, balls_of
 from ._solvers import corners
+from ._solvers.best_certificate import search
 from ._spectral.rounding import unit_of
 
 _THOROUGH_LIMIT = 256  # above this size the search stops once the verdict is clear
@@ -82,7 +82,7 @@ def _verify_one(matrix: np.ndarray, constraint: Contraction, t: np.ndarray | Non
         found, dual, _ = _search(scaled, balls)
         proved, found_growth = _check(scaled, balls, found)
         max_growth = min(max_growth, found_growth)
-    starts = NUM_STARTS if dual is not None and len(matrix) <= _THOROUGH_LIMIT else 2
+    starts = corners.NUM_STARTS if dual is not None and len(matrix) <= _THOROUGH_LIMIT else 2
     lower, upper, fits, corner = _bracket(scaled, balls, dual, starts, jnp.float64(max_growth))
     upper = float(upper) * unit
     if proved or fits:

@@ -8,6 +8,7 @@ from cases import CONSTRAINTS, gaussian, name
 from oracles import hard_matrices
 
 from jaxcontract._constraint import balls_of
+from jaxcontract._solvers.interface import Task
 from jaxcontract._solvers.lift import Problem
 from jaxcontract._solvers.start import scalar_certificate
 from jaxcontract._solvers.tracking import _slopes
@@ -16,7 +17,7 @@ pytestmark = [
     pytest.mark.usefixtures("x64"),
     pytest.mark.parametrize("c", [c for c in CONSTRAINTS if c.min_slope < 1], ids=name),
 ]
-start = jax.jit(scalar_certificate, static_argnums=1)
+start = jax.jit(scalar_certificate)
 
 
 def ball(c, t):
@@ -55,7 +56,8 @@ def test_the_start_is_nearly_the_nearest_scalar_ball(c):
     balls = jax.tree.map(jnp.asarray, balls_of(c, jnp.float64))
     for matrix in hard_matrices(8).values():
         low, high = balls.certificate_range(jnp.asarray(matrix, float))
-        found = start(Problem(jnp.asarray(matrix, float), balls, low, high, 0 * low), False)[0]
+        problem = Problem.of(Task(jnp.asarray(matrix, float), balls, "full"))
+        found = start(problem)[0] * problem.unit
         grid = float(low) + np.geomspace(1e-5, min(float(high - low), 1e5), 400)
         best = min(distance(matrix, t) for t in grid)
         assert distance(matrix, float(found)) <= 1.01 * best + 0.01 * np.linalg.norm(matrix) + 1e-4

@@ -120,9 +120,9 @@ def test_euler_is_refused():
 
 
 def test_a_repair_that_is_not_proved_never_wins_by_being_nearer(monkeypatch):
-    def gives_up(self, matrix, *_):
+    def gives_up(self, task):
         status = jc.Status.precision_exhausted
-        return 0.99 * matrix + 0.01 * given, jnp.ones(3), status, {}, None
+        return 0.99 * task.matrix + 0.01 * given, jnp.ones(3), status, {}, None
 
     given, c = jnp.eye(3), jc.Contraction(min_slope=0.1, euler_step=None, delta=-0.2)
     monkeypatch.setattr(jc.Splitting, "solve", gives_up)

@@ -145,7 +145,7 @@ def test_early_stop_is_admissible(perturbation):
 def test_batch_axes_and_status_under_jit():
     matrices = gaussian(2, 2, 6, 6)
     matrices[1, 0, 3, 3] = np.inf
-    result = jax.jit(lambda a: jc.project(a, EULER, throw=False))(matrices)
+    result = jax.jit(lambda a: jc.project(a, EULER, stacked=True, throw=False))(matrices)
     assert np.array_equal(result.status == jc.Status.nonfinite, [[False, False], [True, False]])
     assert np.isnan(result.matrix[1, 0]).all()
     for index in [(0, 0), (0, 1), (1, 1)]:
@@ -153,7 +153,7 @@ def test_batch_axes_and_status_under_jit():
         alone = jc.project(matrices[index], EULER)
         assert result.distance[index] == approx(alone.distance, rel=1e-3)
     with pytest.raises(ValueError, match=r"index \(1, 0\).*NaN or Inf"):
-        jc.project(matrices, EULER)
+        jc.project(matrices, EULER, stacked=True)
 
 
 def test_traced_delta_and_errors_under_jit():
@@ -177,6 +177,8 @@ def test_large_matrix_by_the_certificate_written_out():
     ("matrix", "options", "error", "message"),
     [
         (np.ones((2, 3)), {}, ValueError, "square"),
+        (np.ones((3, 2, 2)), {}, ValueError, "stacked=True"),
+        (np.eye(2), {"perturbation": "diagonal first"}, ValueError, "'full' or 'diagonal'"),
         (np.ones(3), {}, ValueError, "square"),
         (np.ones((0, 0)), {}, ValueError, "empty"),
         (np.broadcast_to(0.0, (10**5, 10**5)), {}, ValueError, "limit"),
@@ -207,7 +209,7 @@ def test_a_matrix_on_the_boundary_converges(m):
 
 @every_constraint
 def test_projecting_twice_converges_without_the_certificate(c):
-    once = jc.project(gaussian(4, 6, 6), c).matrix
-    twice = jc.project(once, c)
+    once = jc.project(gaussian(4, 6, 6), c, stacked=True).matrix
+    twice = jc.project(once, c, stacked=True)
     assert np.all(twice.status == jc.Status.successful) and np.all(twice.stats["num_steps"] <= 30)
     assert np.all(twice.distance <= 1e-4 * (1 + np.linalg.norm(once, axis=(1, 2))))

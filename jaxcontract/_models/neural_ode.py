@@ -11,7 +11,7 @@ import optimistix as optx
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from .._balls import CertifiedBalls
-from .._bounds import least_growth
+from .._log_norm import least_growth
 from .._checks import as_count, as_number, as_positive, check_precision, check_square
 from .._constraint import Contraction, balls_of
 from .._nodes import Contractive, matrix_of

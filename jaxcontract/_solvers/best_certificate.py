@@ -5,14 +5,17 @@ With `g = t / (1 - c²ht)`, `U = r (αI + chB)` and `G = diag(g)`, the matrix to
 `min_λ λ - μ log det(λI - S)` for a falling `μ`; each step costs O(n³).
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Bool, Float
 
 from .._balls import CertifiedBalls
+from .._batching import in_turn_on_a_cpu
+from .._control_flow import bounded_loop, vary_together
 from .._spectral.matrices import add_diagonal, compose, eigh, matmul
 from .._spectral.rounding import epsilon, tiny
 
@@ -33,16 +36,24 @@ class _Point(NamedTuple):
     vectors: Float[Array, "n n"]
 
 
+class _Descent(NamedTuple):
+    point: _Point
+    mu: Float[Array, ""]
+    damping: Float[Array, ""]
+    floor: Float[Array, ""]
+    is_done: Bool[Array, ""]
+
+
 def _smoothed(values: Array, mu: Array) -> tuple[Array, Array]:
     """The barrier's stand-in for `max(values)`, and its derivative, which sums to 1."""
     gaps = (values[-1] - values) / mu
 
-    def newton(_: int, level: Array) -> Array:
+    def newton(level: Array, _: Array) -> Array:
         # 1/Σ is concave in the level, so Newton's method on it rises to the root.
         total, slope = jnp.sum(1 / (level + gaps)), jnp.sum(1 / (level + gaps) ** 2)
         return level + (total - 1) * total / slope
 
-    level = jax.lax.fori_loop(0, 8, newton, jnp.ones_like(mu))
+    level = bounded_loop(newton, jnp.ones_like(gaps[0]), 8)
     return values[-1] + mu * (level - jnp.sum(jnp.log(level + gaps))), 1 / (level + gaps)
 
 
@@ -57,17 +68,17 @@ def best_certificate(
 ) -> BestCertificate:
     """Minimise the proved `R₀` over `low ≤ t ≤ high`, to a relative accuracy of `sharpness`.
 
-    With `stop_when_clear`, stop as soon as it is clear on which side of `balls.max_growth` the minimum lies.
+    With `stop_when_clear`, stop once it is clear on which side of the balls' `R₀` the minimum lies.
     """
-    eps, narrowing = epsilon(matrix), balls.c**2 * balls.h
+    eps, inverse_pole = epsilon(matrix), balls.c**2 * balls.h
     rising = balls.r * add_diagonal(balls.c * balls.h * matrix, balls.alpha)
-    bounds = [jnp.log(t / (1 - narrowing * t)) for t in (low, high)]
+    bottom, top = (jnp.log(t / (1 - inverse_pole * t)) for t in (low, high))
 
     def certificate(log_g: Array) -> Array:
-        return jnp.clip(1 / (jnp.exp(-log_g) + narrowing), low, high)
+        return jnp.clip(1 / (jnp.exp(-log_g) + inverse_pole), low, high)
 
     def evaluate(log_g: Array) -> _Point:
-        log_g = jnp.clip(jnp.nan_to_num(log_g), *bounds)
+        log_g = jnp.clip(jnp.nan_to_num(log_g), bottom, top)
         return _Point(log_g, *eigh(balls.growth(matrix, certificate(log_g)).matrix))
 
     def newton(point: _Point, mu: Array) -> tuple[Array, Array]:
@@ -83,10 +94,8 @@ def best_certificate(
         ridge = 4 * eps * (rises + falls) ** 2 / mu + eps * mu
         hessian = add_diagonal(hessian, rises + falls + ridge)
         gradient = rises - falls
-        free = jnp.where(gradient > 0, point.log_g > bounds[0], point.log_g < bounds[1])
-        hessian = jnp.where(
-            free[:, None] & free[None, :], hessian, jnp.eye(len(free), dtype=mu.dtype)
-        )
+        free = jnp.where(gradient > 0, point.log_g > bottom, point.log_g < top)
+        hessian = jnp.where(free[:, None] & free[None], hessian, jnp.diag(jnp.ones_like(gradient)))
         step = -jax.scipy.linalg.solve(hessian, jnp.where(free, gradient, 0), assume_a="pos")
         step = jnp.nan_to_num(step, posinf=0, neginf=0)
         return step, -jnp.sum(step * gradient) / mu
@@ -96,8 +105,8 @@ def best_certificate(
     size = jnp.max(jnp.abs(start.values)) + tiny(matrix) ** 0.5
     last_mu = (sharpness or 8 * eps) * size
 
-    def body(carry: tuple) -> tuple:
-        point, mu, damping, floor, _, count = carry
+    def advance(old: _Descent, _: Array) -> _Descent:
+        point, mu, damping, floor, _ = old
         step, decrement = newton(point, mu)
         length = damping * jnp.minimum(1, _LONGEST_STEP / (jnp.max(jnp.abs(step)) + tiny(mu)))
         trial = evaluate(point.log_g + length * step)
@@ -109,21 +118,25 @@ def best_certificate(
         done = (mu <= last_mu) & ((decrement < (10 * eps * size / mu) ** 2) | is_stuck)
         point = optax.tree.where(accepted, trial, point)
         if stop_when_clear:
-            done |= (floor > balls.max_growth) | (
-                point.values[-1] < balls.max_growth - 1e4 * eps * size
-            )
-        is_settled = (decrement < 1) | is_stuck
-        mu = jnp.where(is_settled, jnp.maximum(mu / _SHRINK, last_mu), mu)
-        damping = jnp.where(
-            accepted | is_stuck,
-            jnp.minimum(1, 4 * damping + is_stuck.astype(mu.dtype)),
-            damping / 4,
-        )
-        return point, mu, damping, floor, done, count + 1
+            is_below = point.values[-1] < balls.max_growth - 1e4 * eps * size
+            done |= is_below | (floor > balls.max_growth)
+        mu = jnp.where((decrement < 1) | is_stuck, jnp.maximum(mu / _SHRINK, last_mu), mu)
+        damping = jnp.where(accepted, jnp.minimum(1, 4 * damping), damping / 4)
+        return _Descent(point, mu, jnp.where(is_stuck, 1, damping), floor, done)
 
-    carry = (start, size / 20, jnp.ones_like(size), -jnp.inf * size, jnp.bool_(False), jnp.int32(0))
-    point, mu, _, floor, _, _count = jax.lax.while_loop(
-        lambda carry: ~carry[4] & (carry[5] < _MAX_STEPS), body, carry
-    )
+    first = _Descent(start, size / 20, jnp.ones_like(size), -jnp.inf * size, jnp.bool_(False))
+    point, mu, _, floor, _ = bounded_loop(advance, first, _MAX_STEPS, lambda new: new.is_done)
     dual = compose(point.vectors, _smoothed(point.values, mu)[1])
     return BestCertificate(certificate(point.log_g), dual, floor)
+
+
+def search(
+    matrix: Array,
+    balls: CertifiedBalls,
+    sharpness: float | None = None,
+    stop_when_clear: bool = False,
+) -> BestCertificate:
+    """The best certificate over the whole range of `t`, whatever δ the balls have."""
+    limits = balls._replace(max_growth=jnp.zeros_like(balls.max_growth)).certificate_range(matrix)
+    find = functools.partial(best_certificate, sharpness=sharpness, stop_when_clear=stop_when_clear)
+    return in_turn_on_a_cpu(find)(*vary_together((matrix, balls, *limits)))

@@ -4,19 +4,29 @@ A corner is a boolean vector: true where the slope is 1, false where it is `m`. 
 `R₀` that it needs, `λ_max(2α Sym(DB) + h BᵀD²B)`.
 """
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from .._balls import CertifiedBalls
+from .._control_flow import bounded_loop
 from .._spectral.matrices import eigh, matmul, norm, sym, transpose_matmul
 from .._spectral.rounding import epsilon, rounding
 
 ENUMERATION_LIMIT = 14  # 2¹⁴ small eigenvalue problems take a quarter of a second
+NUM_STARTS = 16
 _MAX_ASCENT_STEPS = 30
 _SAMPLES = 256
 
 Corners = Bool[Array, "count n"]
+
+
+class _Climb(NamedTuple):
+    value: Float[Array, ""]
+    corner: Bool[Array, " n"]
+    following: Bool[Array, " n"]
 
 
 def slopes(balls: CertifiedBalls, corner: Bool[Array, "*count n"]) -> Float[Array, "*count n"]:
@@ -37,9 +47,8 @@ def value_error(matrix: Array, balls: CertifiedBalls) -> Float[Array, ""]:
     )
 
 
-def top_pair(
-    matrix: Array, balls: CertifiedBalls, corner: Array
-) -> tuple[Array, Float[Array, " n"]]:
+def top_pair(matrix: Array, balls: CertifiedBalls, corner: Array) -> tuple[Array, Array]:
+    """The value of a corner, and the direction that attains it."""
     values, vectors = eigh(_growth(matrix, balls, corner))
     return values[-1], vectors[:, -1]
 
@@ -61,33 +70,29 @@ def positions(corners: Corners) -> Int[Array, " count"]:
     return jnp.sum(corners.astype(jnp.int32) << bits, axis=1)
 
 
-def enumerate_corners(
-    matrix: Array, balls: CertifiedBalls
-) -> tuple[Float[Array, " count"], Corners]:
+def enumerate_corners(matrix: Array, balls: CertifiedBalls) -> tuple[Array, Corners]:
     corners = all_corners(len(matrix))
     return jax.vmap(lambda corner: top_pair(matrix, balls, corner)[0])(corners), corners
 
 
-def ascend(
-    matrix: Array, balls: CertifiedBalls, starts: Corners
-) -> tuple[Float[Array, " count"], Corners]:
+def ascend(matrix: Array, balls: CertifiedBalls, starts: Corners) -> tuple[Array, Corners]:
     """From each start, alternate the top eigenvector and its worst corner until they agree."""
 
-    def body(carry: tuple) -> tuple:
-        _, _, corner, count = carry
-        value, direction = top_pair(matrix, balls, corner)
-        return value, corner, worst_for(matrix, balls, direction), count + 1
+    def advance(old: _Climb, _: Array) -> _Climb:
+        value, direction = top_pair(matrix, balls, old.following)
+        return _Climb(value, old.following, worst_for(matrix, balls, direction))
 
     def climb(start: Array) -> tuple[Array, Array]:
-        carry = (jnp.zeros_like(balls.m), ~start, start, jnp.int32(0))
-        is_moving = lambda c: jnp.any(c[1] != c[2]) & (c[3] < _MAX_ASCENT_STEPS)
-        return jax.lax.while_loop(is_moving, body, carry)[:2]
+        first = _Climb(jnp.zeros_like(matrix[0, 0]), ~start, start)
+        is_top = lambda new: jnp.all(new.corner == new.following)
+        top = bounded_loop(advance, first, _MAX_ASCENT_STEPS, until=is_top)
+        return top.value, top.corner
 
     return jax.lax.map(climb, starts)
 
 
 def worst_corner(
-    matrix: Array, balls: CertifiedBalls, dual: Array | None, num_starts: int
+    matrix: Array, balls: CertifiedBalls, dual: Array | None = None, num_starts: int = NUM_STARTS
 ) -> tuple[Float[Array, ""], Bool[Array, " n"]]:
     """The worst corner at small sizes. Above them, the worst that ascent finds.
 

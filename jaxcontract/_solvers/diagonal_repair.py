@@ -1,26 +1,45 @@
 """Make a nearly admissible matrix admissible by changing only its diagonal."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, Float
 
-from .._balls import CertifiedBalls
-from .._spectral.clip import Store, spare_margins
+from .._control_flow import bounded_loop, least_proved
+from .._spectral.ball import contains
+from .._spectral.clip import spare_margins
 from .._spectral.matrices import diagonal, norm, set_diagonal
+from .._spectral.rounding import epsilon
+from .douglas_rachford import Iterate, Stopping, iterate
+from .interface import Task
+from .lift import Point, Problem
 
 _BISECTIONS = 9
 _SMALLEST_FRACTION = 2.0**-4  # times eps: a smaller move would not change the stored matrix
+_INTERIORS = (1e-3, 1e-2)  # how far inside the cone to aim for a strictly certified point
 
 
-def wide_centre(balls: CertifiedBalls, matrix: Array, t: Array) -> tuple[Array, Array]:
+class Repaired(NamedTuple):
+    matrix: Float[Array, "n n"]
+    certificate: Float[Array, " n"]
+    proved: Bool[Array, ""]
+
+
+class _Retry(NamedTuple):
+    best: Repaired
+    inner: Iterate
+    is_enough: Bool[Array, ""]
+
+
+def _wide_centre(problem: Problem, point: Point) -> tuple[Array, Array]:
     """The centre's diagonal and the certificate of a ball that holds the off-diagonal part.
 
     For the flow such a ball always exists, and a move towards it is about `B - cτI` with `t + τ`.
     For Euler steps the widest ball may be too narrow.
     """
+    balls, (matrix, t, _) = problem.balls, point
     size = 2 * norm(matrix)
     wide = 2 * jnp.max(t) + balls.certificate_for_radius(size)
     wide = jnp.minimum(wide, balls.widest_certificate(matrix)) * jnp.ones_like(t)
@@ -30,40 +49,39 @@ def wide_centre(balls: CertifiedBalls, matrix: Array, t: Array) -> tuple[Array, 
     return jnp.where(is_half_space, jnp.minimum(balls.max_growth, 0) - size, centre), wide
 
 
-class Repaired(NamedTuple):
-    matrix: Array
-    certificate: Array
-    proved: Bool[Array, ""]
-
-
-def repair_diagonal(
-    balls: CertifiedBalls, matrix: Array, t: Array, store: Store, end: Array, end_t: Array
-) -> Repaired:
+def _towards(task: Task, start: Repaired, end: Array, end_t: Array) -> Repaired:
     """Move `(diag B, t)` in a line towards `(end, end_t)`, just until `t` proves `B`.
 
     The certified pairs are a convex set, so this succeeds whenever the far end is certified.
     """
-    start = diagonal(matrix)
+    entries, t = diagonal(start.matrix), start.certificate
 
-    def attempt(log_fraction: Array) -> Repaired:
-        fraction = jnp.exp(log_fraction)
-        moved = store(set_diagonal(matrix, start + fraction * (end - start)))
+    def attempt(fraction: Array) -> Repaired:
+        moved = task.store(set_diagonal(task.matrix, entries + fraction * (end - entries)))
         moved_t = t + fraction * (end_t - t)
-        return Repaired(moved, moved_t, balls.proves(moved, moved_t, spare_margins(matrix) / 2))
+        margins = jnp.where(fraction > 0, spare_margins(moved) / 2, jnp.ones_like(fraction))
+        return Repaired(moved, moved_t, contains(task.balls.at(moved_t), moved, margins))
 
-    def bisect(carry: tuple) -> tuple:
-        best, failing, passing, count = carry
-        # The first trial is the far end: if that fails, there is nothing to search for.
-        middle = jnp.where(count == 0, passing, (failing + passing) / 2)
-        trial = attempt(middle)
-        bracket = optax.tree.where(trial.proved, (failing, middle), (middle, passing))
-        return optax.tree.where(trial.proved, trial, best), *bracket, count + 1
+    smallest = jnp.asarray(_SMALLEST_FRACTION * epsilon(t), t.dtype)
+    return least_proved(attempt, start, smallest, _BISECTIONS)
 
-    def is_searching(carry: tuple) -> Array:
-        return ~proved & (carry[3] <= _BISECTIONS) & ((carry[3] == 0) | carry[0].proved)
 
-    matrix = store(matrix)
-    proved = balls.proves(matrix, t)
-    smallest = jnp.log(_SMALLEST_FRACTION * jnp.finfo(t.dtype).eps).astype(t.dtype)
-    carry = (Repaired(matrix, t, proved), smallest, jnp.zeros_like(smallest), jnp.int32(0))
-    return jax.lax.while_loop(is_searching, bisect, carry)[0]
+def repair_diagonal(task: Task, start: Repaired, state: Iterate, stopping: Stopping) -> Repaired:
+    """Repair towards a wide ball; if that fails or costs much, towards a nearer inner point."""
+    problem = Problem.of(task)
+    repair = lambda end, end_t: _towards(task, start, end * problem.unit, end_t * problem.unit)
+    distance = lambda repaired: problem.distance(repaired.matrix / problem.unit)
+
+    def retry(old: _Retry, step: Array) -> _Retry:
+        tighter = replace(problem, interior=jnp.asarray(_INTERIORS, problem.unit.dtype)[step])
+        inner = iterate(tighter, old.inner, stopping)
+        trial = repair(diagonal(inner.point.matrix), inner.point.certificate)
+        is_better = trial.proved & (~old.best.proved | (distance(trial) < distance(old.best)))
+        best = optax.tree.where(is_better, trial, old.best)
+        return _Retry(best, inner, best.proved)
+
+    best = repair(*_wide_centre(problem, state.point))
+    cost = distance(best) - problem.distance(state.point.matrix)
+    is_costly = state.converged & (cost > 2 * stopping.tolerance(problem, state.point))
+    first = _Retry(best, state, best.proved & ~is_costly)
+    return bounded_loop(retry, first, len(_INTERIORS), until=lambda new: new.is_enough).best

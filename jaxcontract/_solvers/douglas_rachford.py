@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from .._control_flow import rarely
+from .._control_flow import bounded_loop, rarely, while_loop
 from .._spectral.matrices import norm, scale
 from .._spectral.psd import project_psd
 from .._spectral.rounding import epsilon, tiny
@@ -15,6 +15,18 @@ from .lift import Lift, Point, Problem
 
 _RELAXATION = 1.8
 _FIRST_ROUND = 9  # iterations between rescalings, until a quarter of the count so far is more
+
+
+class Stopping(NamedTuple):
+    rtol: float
+    atol: float
+    max_steps: ArrayLike  # counted from the iterate that is passed with it
+
+    def tolerance(self, problem: Problem, point: Point) -> Array:
+        """The error allowed in `point.matrix`."""
+        balls = problem.balls
+        size = norm(problem.target) + jnp.abs(balls.max_growth) + problem.low * balls.r
+        return self.rtol * problem.distance(point.matrix) + max(self.atol, 8 * epsilon(size)) * size
 
 
 class Iterate(NamedTuple):
@@ -28,12 +40,10 @@ class Iterate(NamedTuple):
     num_steps: Int[Array, ""]
 
 
-def _geometric_mean(values: Array) -> Array:
-    return jnp.exp(jnp.mean(jnp.log(values)))
-
-
-def _unit(problem: Problem, lift: Lift) -> Array:
-    return _geometric_mean(problem.row_units(lift))
+class _Round(NamedTuple):
+    iterate: Iterate
+    history: Anderson
+    gap: Float[Array, "2n 2n"]
 
 
 def _balanced(problem: Problem, lift: Lift, primal: Array, dual: Array, num_steps: Array) -> Array:
@@ -43,19 +53,18 @@ def _balanced(problem: Problem, lift: Lift, primal: Array, dual: Array, num_step
     by the dual over the penalty, so the floor sinks.
     """
     floor = jnp.maximum(0.3 / (1 + num_steps.astype(dual.dtype) / 3), 0.003)
-    return jnp.maximum(norm(dual) / (norm(primal) + tiny(dual)), floor * _unit(problem, lift) ** 2)
+    unit = jnp.exp(jnp.mean(jnp.log(problem.row_units(lift))))
+    return jnp.maximum(norm(dual) / (norm(primal) + tiny(dual)), floor * unit**2)
 
 
-def begin(
-    problem: Problem, point: Point, multiplier: Float[Array, "n n"], diagonal: bool
-) -> Iterate:
+def begin(problem: Problem, point: Point, multiplier: Float[Array, "n n"]) -> Iterate:
     first, second = map(jax.lax.rsqrt, problem.natural_sizes(point))
     lift = Lift(first, second, jnp.ones((), first.dtype))
     primal, dual = problem.block(lift, point), problem.dual(lift, point, multiplier)
     lift = lift._replace(penalty=_balanced(problem, lift, primal, dual, jnp.int32(0)))
     block = primal - dual / lift.penalty
     # A whole clip and its multiplier are complementary already. Its diagonal alone is not.
-    primal = project_psd(block) if diagonal else primal
+    primal = project_psd(block) if problem.perturbation == "diagonal" else primal
     return Iterate(block, primal, lift, point, jnp.bool_(False), jnp.int32(0))
 
 
@@ -67,18 +76,10 @@ def blank(problem: Problem, t: Array) -> Iterate:
     return Iterate(block, block, lift, point, jnp.bool_(False), jnp.int32(0))
 
 
-def tolerance(problem: Problem, point: Point, rtol: float, atol: float) -> Array:
-    """The error allowed in `point.matrix`."""
-    size = norm(problem.target) + jnp.abs(problem.balls.max_growth) + problem.low * problem.balls.r
-    return rtol * norm(point.matrix - problem.target) + max(atol, 8 * epsilon(size)) * size
-
-
-def residual(
-    problem: Problem, state: Iterate, diagonal: bool
-) -> tuple[Float[Array, "2n 2n"], Point]:
+def residual(problem: Problem, state: Iterate) -> tuple[Float[Array, "2n 2n"], Point]:
     """What is zero at a fixed point."""
     goal = 2 * state.primal - state.block
-    point = problem.prox(state.lift, goal, state.point.certificate, diagonal)
+    point = problem.prox(state.lift, goal, state.point.certificate)
     return problem.block(state.lift, point) - state.primal, point
 
 
@@ -94,58 +95,46 @@ def certificate_to_clip_with(problem: Problem, state: Iterate) -> Float[Array, "
 
 def _rescale(problem: Problem, state: Iterate) -> Iterate:
     old, primal = state.lift, state.primal
-    first, second = (
-        jnp.clip(jax.lax.rsqrt(size), before / 10**0.5, before * 10**0.5)
-        for size, before in zip(problem.natural_sizes(state.point), old[:2], strict=True)
-    )
-    lift = Lift(first, second, old.penalty)
+    first, second = map(jax.lax.rsqrt, problem.natural_sizes(state.point))
+    limited = lambda new, before: jnp.clip(new, before / 10**0.5, before * 10**0.5)
+    lift = Lift(limited(first, old.first), limited(second, old.second), old.penalty)
     change = lift.scales / old.scales
     dual = scale(old.penalty * (primal - state.block), 1 / change, 1 / change)
     primal = scale(primal, change, change)
-    penalty = jnp.clip(
-        _balanced(problem, lift, primal, dual, state.num_steps), old.penalty / 30, old.penalty * 30
-    )
+    penalty = _balanced(problem, lift, primal, dual, state.num_steps)
+    penalty = jnp.clip(penalty, old.penalty / 30, old.penalty * 30)
     lift = lift._replace(penalty=penalty)
     return state._replace(block=primal - dual / penalty, primal=primal, lift=lift)
 
 
-def iterate(
-    problem: Problem, state: Iterate, diagonal: bool, rtol: float, atol: float, max_steps: ArrayLike
-) -> Iterate:
+def _move(old: _Round) -> _Round:
+    block, history = old.history.step(old.iterate.block, _RELAXATION * old.gap)
+    state = old.iterate._replace(block=block, primal=project_psd(block))
+    return _Round(state._replace(num_steps=state.num_steps + 1), history, old.gap)
+
+
+def iterate(problem: Problem, state: Iterate, stopping: Stopping) -> Iterate:
     """Iterate until the error in `B` is about `rtol·distance + atol·‖target‖`."""
-    last_step = state.num_steps + max_steps
+    last_step = state.num_steps + stopping.max_steps
 
     def is_running(state: Iterate) -> Array:
         return ~state.converged & (state.num_steps < last_step)
 
+    def advance(old: _Round, step: Array) -> _Round:
+        # A round opens by measuring its gap, which needs no eigendecomposition.
+        state, history, _ = rarely(step > 0, _move, old)
+        gap, point = residual(problem, state)
+        penalty, allowed = state.lift.penalty, stopping.tolerance(problem, point)
+        gain = jnp.sqrt(jnp.maximum(jnp.mean(problem.row_units(state.lift) ** 2), penalty))
+        # The distance that `t` could still gain: its gradient is on the diagonal.
+        drift = 0.3 * penalty * norm(jnp.diagonal(gap)) / (problem.distance(point.matrix) + allowed)
+        converged = (step > 0) & (jnp.maximum(gain * norm(gap), drift) <= allowed)
+        return _Round(state._replace(point=point, converged=converged), history, gap)
+
     def one_round(state: Iterate) -> Iterate:
-        end = state.num_steps + jnp.maximum(_FIRST_ROUND, state.num_steps // 4)
-        units = problem.row_units(state.lift)
-        gain = jnp.maximum(jnp.sqrt(jnp.mean(units**2)), jnp.sqrt(state.lift.penalty))
-
-        def step(carry: tuple) -> tuple:
-            state, history, gap, can_move = carry
-
-            def move(before: tuple[Iterate, Anderson]) -> tuple[Iterate, Anderson]:
-                block, history = before[1].step(before[0].block, _RELAXATION * gap)
-                primal, num_steps = project_psd(block), before[0].num_steps + 1
-                return before[0]._replace(block=block, primal=primal, num_steps=num_steps), history
-
-            # A round opens by measuring its gap, which needs no eigendecomposition.
-            state, history = rarely(can_move, move, (state, history))
-            gap, point = residual(problem, state, diagonal)
-            distance = norm(point.matrix - problem.target)
-            allowed = tolerance(problem, point, rtol, atol)
-            # The distance that `t` could still gain: its gradient is on the diagonal.
-            drift = 0.3 * state.lift.penalty * norm(jnp.diagonal(gap)) / (distance + allowed)
-            converged = can_move & (jnp.maximum(gain * norm(gap), drift) <= allowed)
-            return state._replace(point=point, converged=converged), history, gap, jnp.bool_(True)
-
-        state = jax.lax.while_loop(
-            lambda carry: is_running(carry[0]) & (carry[0].num_steps < end),
-            step,
-            (state, Anderson.start(state.block), state.block, jnp.bool_(False)),
-        )[0]
+        start = _Round(state, Anderson.start(state.block), state.block)
+        length = 1 + jnp.maximum(_FIRST_ROUND, state.num_steps // 4)
+        state = bounded_loop(advance, start, length, lambda new: ~is_running(new.iterate)).iterate
         return rarely(is_running(state), lambda state: _rescale(problem, state), state)
 
-    return jax.lax.while_loop(is_running, one_round, state._replace(converged=jnp.bool_(False)))
+    return while_loop(is_running, one_round, state._replace(converged=jnp.bool_(False)))

@@ -1,6 +1,7 @@
 """`GradientFlow`: the talk's two-level method as a solver, with its result proved."""
 
-from typing import Any, ClassVar, NamedTuple
+from dataclasses import replace
+from typing import ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -10,12 +11,13 @@ from jaxtyping import Array, Bool, Float, Int
 from .._balls import CertifiedBalls
 from .._checks import as_count, as_positive
 from .._constraint import Contraction
-from .._spectral.clip import Store, spare_margins
+from .._control_flow import bounded_loop
+from .._spectral.clip import spare_margins
 from .._spectral.matrices import add_diagonal, norm
 from .._spectral.rounding import epsilon, rounding, tiny, unit_of
 from .._status import Status, has_failed
 from . import corners
-from .interface import AbstractSolver, Solution
+from .interface import AbstractSolver, Solution, Task
 from .norm_preserving_flow import integrate, newton_step, restricted, violation
 from .splitting import Splitting
 
@@ -36,6 +38,12 @@ class _Level(NamedTuple):
     converged: Bool[Array, ""]
     num_steps: Int[Array, ""]
     num_flow_steps: Int[Array, ""]
+
+
+class _Shifted(NamedTuple):
+    matrix: Float[Array, "n n"]
+    passes: Bool[Array, ""]
+    shift: Float[Array, ""]  # the next one to try
 
 
 def _is_small(matrix: Array) -> bool:
@@ -65,26 +73,26 @@ def _worst_corners(
     return jnp.concatenate([kept, new])
 
 
-def _shifted(matrix: Array, balls: CertifiedBalls, store: Store) -> tuple[Array, Bool[Array, ""]]:
+def _shifted(task: Task) -> _Shifted:
     """`B - sI` for about the least `s` at which every corner passes. For small matrices."""
+    balls = task.balls
 
-    def examined(matrix: Array, count: Array) -> tuple:
-        value, corner = corners.worst_corner(matrix, balls, None, 1)
+    def advance(old: _Shifted, _: Array) -> _Shifted:
+        matrix = task.store(add_diagonal(old.matrix, -1.02 * old.shift))
+        value, corner = corners.worst_corner(matrix, balls)
         spare = spare_margins(matrix) * corners.value_error(matrix, balls)
-        direction = corners.top_pair(matrix, balls, corner)[1]
+        _, direction = corners.top_pair(matrix, balls, corner)
         fall = 2 * jnp.sum(corners.slopes(balls, corner) * direction**2) + epsilon(matrix)
-        return (
-            matrix,
-            value + spare / 2 <= balls.max_growth,
-            (value + spare - balls.max_growth) / fall,
-            count,
-        )
+        passes = value + spare / 2 <= balls.max_growth
+        return _Shifted(matrix, passes, (value + spare - balls.max_growth) / fall)
 
-    def shift(carry: tuple) -> tuple:
-        return examined(store(add_diagonal(carry[0], -1.02 * carry[2])), carry[3] + 1)
+    start = _Shifted(task.matrix, jnp.bool_(False), jnp.zeros_like(balls.max_growth))
+    return bounded_loop(advance, start, 1 + _MAX_SHIFTS, until=lambda new: new.passes)
 
-    start = examined(store(matrix), jnp.int32(0))
-    return jax.lax.while_loop(lambda c: ~c[1] & (c[3] < _MAX_SHIFTS), shift, start)[:2]
+
+def _normalised(task: Task) -> tuple[Task, Array]:
+    unit = unit_of(jnp.abs(task.matrix) + jnp.abs(task.balls.max_growth))
+    return replace(task, matrix=task.matrix / unit, balls=task.balls.rescaled(unit)), unit
 
 
 class GradientFlow(AbstractSolver):
@@ -117,8 +125,7 @@ class GradientFlow(AbstractSolver):
         as_count(self.max_steps, "max_steps")
         as_count(self.max_flow_steps, "max_flow_steps")
 
-    @staticmethod
-    def check_constraint(constraint: Contraction) -> None:
+    def check_constraint(self, constraint: Contraction) -> None:
         if constraint.euler_step is not None:
             raise ValueError(
                 "GradientFlow is for the exact flow, so it needs euler_step=None (in a NeuralODE, "
@@ -134,22 +141,18 @@ class GradientFlow(AbstractSolver):
     def warm_start(self, solution: Solution) -> tuple[Array, Array]:
         return solution.state.direction, solution.state.working_set
 
-    def _find_zero(
-        self, matrix: Array, balls: CertifiedBalls, diagonal: bool, warm: tuple
-    ) -> _Level:
-        delta, perturbation = balls.max_growth / 2, "diagonal" if diagonal else "full"
+    def _find_zero(self, task: Task) -> _Level:
+        matrix, balls, delta = task.matrix, task.balls, task.balls.max_growth / 2
         rtol = self.rtol or (2e-4 if _is_small(matrix) else 2e-2)
         noise = rounding(matrix) * (norm(matrix) + jnp.abs(delta))
 
-        def step(level: _Level) -> _Level:
+        def advance(level: _Level, step: Array) -> _Level:
             eps = level.epsilon
-            known = _worst_corners(
-                matrix + eps * level.direction, balls, level.working_set, level.num_steps
-            )
+            known = _worst_corners(matrix + eps * level.direction, balls, level.working_set, step)
             slopes = corners.slopes(balls, known)
             # At ε = 0 nothing depends on E, and the best direction is simply -G.
             flow = integrate(
-                level.direction, matrix, eps, slopes, delta, perturbation=perturbation,
+                level.direction, matrix, eps, slopes, delta, perturbation=task.perturbation,
                 tolerance=jnp.where(eps > 0, rtol**0.5 / 2, jnp.inf), max_steps=self.max_flow_steps,
             )  # fmt: skip
             size = norm(flow.gradient) + tiny(matrix)
@@ -168,37 +171,27 @@ class GradientFlow(AbstractSolver):
                 jnp.where(eps > 0, flow.direction, steepest + level.direction),
                 known,
                 jnp.maximum(level.lower_bound, bound),
-                level.history.at[level.num_steps].set(jnp.stack([eps, flow.value])),
+                level.history.at[step].set(jnp.stack([eps, flow.value])),
                 is_done | ((eps == 0) & (flow.value == 0)),
-                level.num_steps + 1,
+                step + 1,
                 level.num_flow_steps + flow.num_steps,
             )
 
         zero, none = jnp.zeros_like(delta), jnp.int32(0)
         history = jnp.full((self.max_steps, 2), jnp.nan, matrix.dtype)
-        start = _Level(zero, *warm, zero, history, jnp.bool_(False), none, none)  # type: ignore[call-arg]
-        return jax.lax.while_loop(
-            lambda level: ~level.converged & (level.num_steps < self.max_steps), step, start
-        )
+        direction, known = self.cold_start(matrix) if task.warm is None else task.warm
+        start = _Level(zero, direction, known, zero, history, jnp.bool_(False), none, none)
+        return bounded_loop(advance, start, self.max_steps, until=lambda level: level.converged)
 
-    def solve(
-        self,
-        matrix: Array,
-        balls: CertifiedBalls,
-        diagonal: bool,
-        guess: Array | None,
-        store: Store,
-        warm: Any,
-    ) -> Solution:
-        unit = unit_of(jnp.abs(matrix) + jnp.abs(balls.max_growth))
-        warm = self.cold_start(matrix) if warm is None else warm
-        level = self._find_zero(matrix / unit, balls.rescaled(unit), diagonal, warm)
+    def solve(self, task: Task) -> Solution:
+        matrix, (scaled, unit) = task.matrix, _normalised(task)
+        level = self._find_zero(scaled)
         direction = level.direction / (norm(level.direction) + tiny(matrix))
-        outside = matrix + level.epsilon * unit * direction
+        outside = replace(task, matrix=matrix + level.epsilon * unit * direction)
 
-        nearest, t, status, _, _ = Splitting().solve(outside, balls, diagonal, guess, store, None)
+        nearest, t, status, _, _ = Splitting().solve(outside)
         if _is_small(matrix):
-            shifted, passes = _shifted(outside, balls, store)
+            shifted, passes, _ = _shifted(outside)
             is_beaten = ~has_failed(status) & (norm(nearest - matrix) < norm(shifted - matrix))
             nearest = jnp.where(passes & ~is_beaten, shifted, nearest)
             status = Status.where(passes, Status.successful, status)
@@ -215,32 +208,22 @@ class GradientFlow(AbstractSolver):
         status = Status.where(is_cut_short, Status.max_steps_reached, status)
         return Solution(nearest, t, status, stats, level._replace(direction=direction))
 
-    def tangents(
-        self,
-        matrix: Array,
-        balls: CertifiedBalls,
-        diagonal: bool,
-        solution: Solution,
-        tangents: tuple,
-    ) -> tuple[Array, Array]:
+    def tangents(self, task: Task, solution: Solution, tangent: Task) -> tuple[Array, Array]:
         """The envelope theorem: the distance follows the multipliers `γ`, scaled to `‖G‖ = 1`."""
-        no_derivative = jnp.nan * tangents[0]
-        if not _is_small(matrix):  # the result is then the nearest certified matrix, to a percent
-            certified = Splitting().solve(
-                matrix, balls, diagonal, solution.certificate, lambda b: b, None
-            )
-            return no_derivative, Splitting().tangents(
-                matrix, balls, diagonal, certified, tangents
-            )[1]
-        level, unit = solution.state, unit_of(jnp.abs(matrix) + jnp.abs(balls.max_growth))
+        no_derivative = jnp.nan * tangent.matrix
+        if not _is_small(task.matrix):  # the result is the nearest certified matrix, to a percent
+            certified = Splitting().solve(replace(task, guess=solution.certificate))
+            return no_derivative, Splitting().tangents(task, certified, tangent)[1]
+        level, (task, _) = solution.state, _normalised(task)
         # Just short of the zero, where the multipliers stand clear of rounding.
-        problem = (
-            matrix / unit,
-            level.epsilon * (1 - 1e-3),
-            corners.slopes(balls, level.working_set),
-            balls.max_growth / 2 / unit,
+        eps, delta = level.epsilon * (1 - 1e-3), task.balls.max_growth / 2
+        matrix, slopes = task.matrix, corners.slopes(task.balls, level.working_set)
+        flow = integrate(
+            level.direction, matrix, eps, slopes, delta, perturbation=task.perturbation
         )
-        flow = integrate(level.direction, *problem, perturbation="diagonal" if diagonal else "full")
-        _, full, total = violation(problem[0] + problem[1] * flow.direction, *problem[2:])
-        size = norm(restricted(full, diagonal)) + tiny(matrix)
-        return no_derivative, jnp.sum(full / size * tangents[0]) - total / size * tangents[1] / 2
+        _, full, total = violation(matrix + eps * flow.direction, slopes, delta)
+        size = norm(restricted(full, task.perturbation)) + tiny(matrix)
+        by_matrix, by_growth = full / size, -total / size / 2
+        return no_derivative, jnp.sum(
+            by_matrix * tangent.matrix
+        ) + by_growth * tangent.balls.max_growth

@@ -8,8 +8,24 @@ from jaxtyping import Array, Float
 
 from .._balls import CertifiedBalls
 from .._constraint import Contraction
-from .._spectral.clip import Store
+from .._spectral.clip import Store, unrounded
 from .._status import Status
+
+
+def check_perturbation(perturbation: str) -> None:
+    if perturbation not in ("full", "diagonal"):
+        raise ValueError(f"perturbation must be 'full' or 'diagonal', got {perturbation!r}.")
+
+
+class Task(eqx.Module):
+    """One matrix to project."""
+
+    matrix: Float[Array, "n n"]
+    balls: CertifiedBalls
+    perturbation: str = eqx.field(static=True)
+    guess: Float[Array, " n"] | None = None  # the certificate of a nearby matrix
+    store: Store = eqx.field(default=unrounded, static=True)
+    warm: Any = None  # what the solver's `warm_start` last returned
 
 
 class Solution(NamedTuple):
@@ -25,8 +41,7 @@ class AbstractSolver(eqx.Module):
 
     differentiates_matrix: ClassVar[bool] = True
 
-    @staticmethod  # Equinox takes 0.1 ms to bind a method, and every call of `project` would pay
-    def check_constraint(constraint: Contraction) -> None:
+    def check_constraint(self, constraint: Contraction) -> None:
         """Raise if the solver cannot handle this constraint."""
 
     def cold_start(self, matrix: Float[Array, "*batch n n"]) -> Any:
@@ -36,27 +51,9 @@ class AbstractSolver(eqx.Module):
         """What the next step of training can reuse, besides the certificate."""
 
     @abc.abstractmethod
-    def solve(
-        self,
-        matrix: Array,
-        balls: CertifiedBalls,
-        diagonal: bool,
-        guess: Array | None,
-        store: Store,
-        warm: Any,
-    ) -> Solution:
-        """Project one finite matrix on a set that is not empty.
-
-        `guess` is a certificate, and `warm` is `None` or what `warm_start` last returned.
-        """
+    def solve(self, task: Task) -> Solution:
+        """Project one finite matrix on a set that is not empty."""
 
     @abc.abstractmethod
-    def tangents(
-        self,
-        matrix: Array,
-        balls: CertifiedBalls,
-        diagonal: bool,
-        solution: Solution,
-        tangents: tuple,
-    ) -> tuple[Array, Array]:
-        """The tangents of the result and of the distance, from those of `(matrix, balls.max_growth)`."""
+    def tangents(self, task: Task, solution: Solution, tangent: Task) -> tuple[Array, Array]:
+        """The tangents of the result and its distance, from those of the matrix and of `R₀`."""

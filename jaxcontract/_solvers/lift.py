@@ -13,13 +13,16 @@ where all four parts grow like `t` and the information is in their differences, 
 from collections.abc import Callable
 from typing import NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._balls import CertifiedBalls
-from .._spectral.matrices import add_diagonal, diagonal, matmul, scale, set_diagonal, sym
-from .._spectral.rounding import epsilon, tiny
+from .._control_flow import bounded_loop
+from .._spectral.matrices import add_diagonal, diagonal, matmul, norm, scale, set_diagonal, sym
+from .._spectral.rounding import epsilon, tiny, unit_of
+from .interface import Task
 
 _SHEAR_ABOVE = 0.6  # the min_slope from which the sheared block converges faster
 _NEWTON_STEPS = 40
@@ -43,14 +46,27 @@ class Lift(NamedTuple):
         return jnp.concatenate([self.first, self.second])
 
 
-class Problem(NamedTuple):
+class Problem(eqx.Module):
     """Minimise `½‖B - target‖²` subject to `block ⪰ interior·I` and `low ≤ t ≤ high`."""
 
     target: Float[Array, "n n"]
     balls: CertifiedBalls
     low: Float[Array, ""]
     high: Float[Array, ""]
-    interior: Float[Array, ""]
+    unit: Float[Array, ""]  # of the above: a power of two that keeps squares clear of overflow
+    perturbation: str = eqx.field(static=True)
+    interior: Float[Array, ""] | float = 0.0
+
+    @classmethod
+    def of(cls, task: Task) -> "Problem":
+        matrix, balls = task.matrix, task.balls
+        low, high = balls.certificate_range(matrix)
+        unit = unit_of(jnp.abs(matrix) + low * balls.r + jnp.abs(balls.max_growth))
+        balls = balls.rescaled(unit)
+        return cls(matrix / unit, balls, low / unit, high / unit, unit, task.perturbation)
+
+    def distance(self, matrix: Array) -> Float[Array, ""]:
+        return norm(matrix - self.target)
 
     @property
     def shear(self) -> Float[Array, ""]:
@@ -58,9 +74,9 @@ class Problem(NamedTuple):
 
     def _slopes(self) -> tuple[Array, Array]:
         """The coefficients of `t` in the upper-left and the lower-left part."""
-        f = self.balls
-        sheared = f.m > _SHEAR_ABOVE
-        return f.alpha**2 * jnp.where(sheared, -(f.r**2), f.m), f.centre_slope - self.shear
+        balls = self.balls
+        upper = jnp.where(balls.m > _SHEAR_ABOVE, -(balls.r**2), balls.m)
+        return balls.alpha**2 * upper, balls.centre_slope - self.shear
 
     def least_slack(self, t: Array) -> Array:
         """`t - L(t)`, which is convex."""
@@ -87,27 +103,25 @@ class Problem(NamedTuple):
 
     def natural_sizes(self, point: Point) -> tuple[Array, Array]:
         """The sizes of the block's first and last n rows, to be scaled to 1."""
-        f, t = self.balls, point.certificate
-        upper = f.right(t) + 0.05 * f.alpha**2 * f.m * t
+        balls, t = self.balls, point.certificate
+        upper = balls.right(t) + 0.05 * balls.alpha**2 * balls.m * t
         # What the shear leaves is about as large as the matrix.
         squares = point.matrix**2 + self.target**2 / 100
-        typical = jnp.sqrt(jnp.sum(squares, axis=0) + jnp.sum(squares, axis=1)) + jnp.abs(
-            f.max_growth
-        )
+        typical = jnp.sqrt(squares.sum(axis=0) + squares.sum(axis=1)) + jnp.abs(balls.max_growth)
         upper = jnp.where(self.shear == 0, upper, jnp.minimum(upper, typical + tiny(t) ** 0.5))
-        return _tempered(upper), _tempered(f.left(t))
+        return _tempered(upper), _tempered(balls.left(t))
 
     def row_units(self, lift: Lift) -> Float[Array, " n"]:
         """The change in row `i` of `B` that changes the scaled block by about 1."""
         return 1 / (lift.first * jnp.maximum(lift.second, jnp.abs(self.shear) * lift.first))
 
-    def prox(self, lift: Lift, goal: Array, guess: Array, diagonal_only: bool) -> Point:
+    def prox(self, lift: Lift, goal: Array, guess: Array) -> Point:
         """Minimise `‖B - target‖² / penalty + ‖block - goal‖²`, starting `t` from `guess`."""
         n, p, q = len(guess), lift.first, lift.second
         goal = add_diagonal(goal, self.interior)
-        upper, lower, last = goal[:n, :n], goal[n:, :n], diagonal(goal[n:, n:])
-        entries, t, u = self._prox_diagonal(lift, diagonal(upper), diagonal(lower), last, guess)
-        if diagonal_only:
+        upper, lower = goal[:n, :n], goal[n:, :n]
+        entries, t, u = self._prox_diagonal(lift, goal, guess)
+        if self.perturbation == "diagonal":
             return Point(set_diagonal(self.target, entries), t, u)
         cross = q[:, None] * p[None, :]
         compliance = 1 / (1 / lift.penalty + 2 * cross**2)
@@ -117,9 +131,7 @@ class Problem(NamedTuple):
         pull = (2 * tie * sym(free) + upper) * 2 * tie / (1 + 4 * tie**2 * sym(compliance))
         return Point(set_diagonal(free - compliance * pull, entries), t, u)
 
-    def _prox_diagonal(
-        self, lift: Lift, upper: Array, lower: Array, last: Array, guess: Array
-    ) -> tuple[Array, Array, Array]:
+    def _prox_diagonal(self, lift: Lift, goal: Array, guess: Array) -> tuple[Array, Array, Array]:
         """For each `i`, least squares in `(B_ii, t_i, u_i)` with four rows and `u ≥ t - L(t)`."""
         (upper_slope, lower_slope), shear = self._slopes(), self.shear
         pp, qq, qp = lift.first**2, lift.second**2, 2**0.5 * lift.first * lift.second
@@ -128,14 +140,10 @@ class Problem(NamedTuple):
         by_b = jnp.stack([weight, -2 * shear * pp, qp, zero])
         by_t = jnp.stack([zero, upper_slope * pp, lower_slope * qp, qq])
         by_u = jnp.stack([zero, -(shear**2) * pp, shear * qp, -qq])
-        goal = jnp.stack(
-            [
-                weight * diagonal(self.target),
-                upper - pp * self.balls.max_growth,
-                2**0.5 * lower,
-                last,
-            ]
-        )
+        n = len(guess)
+        upper, last = jnp.split(diagonal(goal), 2)
+        upper, lower = upper - pp * self.balls.max_growth, 2**0.5 * diagonal(goal[n:, :n])
+        goal = jnp.stack([weight * diagonal(self.target), upper, lower, last])
 
         def dot(a: Array, b: Array) -> Array:
             return jnp.sum(a * b, axis=0)
@@ -166,6 +174,13 @@ def _tempered(sizes: Array) -> Array:
     return largest * jnp.maximum(sizes / largest, 1e-4) ** 0.75
 
 
+class _Newton(NamedTuple):
+    t: Array
+    below: Array
+    above: Array
+    is_settled: Array
+
+
 def _minimise_each(
     cost: Callable[[Array], Array], guess: Array, low: Array, high: Array, damping: Array
 ) -> Array:
@@ -173,24 +188,22 @@ def _minimise_each(
 
     def newton(t: Array) -> tuple[Array, Array]:
         slope, curvature = jax.jvp(jax.grad(cost), (t,), (jnp.ones_like(t),))
-        return slope, t - slope / jax.lax.stop_gradient(curvature + damping)
+        return slope, jnp.clip(t - slope / jax.lax.stop_gradient(curvature + damping), low, high)
 
-    def body(carry: tuple) -> tuple:
-        t, below, above, _, count = carry
+    def advance(old: _Newton, _: Array) -> _Newton:
+        t = old.t
         slope, proposal = newton(t)
-        below, above = jnp.where(slope < 0, t, below), jnp.where(slope > 0, t, above)
-        proposal = jnp.clip(proposal, low, high)
+        below, above = jnp.where(slope < 0, t, old.below), jnp.where(slope > 0, t, old.above)
         inside = (proposal >= below) & (proposal <= above)
         proposal = jnp.where(inside, proposal, (below + above) / 2)
         # Newton squares the error.
         tolerance = epsilon(t) ** 0.5 * jnp.minimum(t, high - t) + epsilon(t) * t
-        moving = jnp.any(jnp.abs(proposal - t) > tolerance)
-        return proposal, below, above, moving, count + 1
+        return _Newton(proposal, below, above, ~jnp.any(jnp.abs(proposal - t) > tolerance))
 
     def solve(_: Callable, t: Array) -> Array:
-        start = (t, jnp.full_like(t, low), jnp.full_like(t, high), jnp.bool_(True), jnp.int32(0))
-        return jax.lax.while_loop(lambda c: c[3] & (c[4] < _NEWTON_STEPS), body, start)[0]
+        start = _Newton(t, jnp.full_like(t, low), jnp.full_like(t, high), jnp.bool_(False))
+        return bounded_loop(advance, start, _NEWTON_STEPS, until=lambda state: state.is_settled).t
 
     # One more Newton step would change nothing, but it has the minimiser's implicit derivative.
-    unsettled = lambda t: t - jnp.clip(newton(t)[1], low, high)
+    unsettled = lambda t: t - newton(t)[1]
     return jax.lax.custom_root(unsettled, jnp.clip(guess, low, high), solve, lambda _, y: y)

@@ -1,18 +1,20 @@
 """The talk's formulas: the functional, its gradient, the flow of `E` and the Newton step on `ε`."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import optax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from .._checks import is_diagonal
+from .._control_flow import bounded_loop, vary_together
 from .._spectral.matrices import eigh, matmul, norm, on_diagonal, sym
+from .._spectral.rounding import epsilon as roundoff
 from .._spectral.rounding import tiny
+from .interface import check_perturbation
 
 _Matrix = Float[Array, "n n"]
 _Scalar = Float[Array, ""]
@@ -24,9 +26,7 @@ class Violation(NamedTuple):
     total: _Scalar  # Σγ, the derivative of F by -δ
 
 
-def violation(
-    perturbed: _Matrix, slopes: Float[Array, "*corners n"], delta: ArrayLike
-) -> Violation:
+def violation(perturbed: _Matrix, slopes: Array, delta: ArrayLike) -> Violation:
     def at_corner(d: Array) -> Violation:
         values, x = eigh(sym(d[:, None] * perturbed))
         gamma = jax.nn.relu(values - delta)
@@ -37,8 +37,9 @@ def violation(
     return jax.tree.map(lambda terms: jnp.sum(terms, axis=0), each)
 
 
-def restricted(gradient: _Matrix, diagonal: bool) -> _Matrix:
-    return jnp.where(on_diagonal(gradient), gradient, 0) if diagonal else gradient
+def restricted(gradient: _Matrix, perturbation: str) -> _Matrix:
+    check_perturbation(perturbation)
+    return gradient if perturbation == "full" else jnp.where(on_diagonal(gradient), gradient, 0)
 
 
 @jax.jit
@@ -69,8 +70,7 @@ def gradient(
     As in the talk, `G` is the gradient of `F` by `A + εE`; the gradient by `E` is `εG`. For a
     diagonal perturbation it is the diagonal part.
     """
-    full = violation(matrix + epsilon * direction, slopes, delta).gradient
-    return restricted(full, is_diagonal(perturbation))
+    return restricted(violation(matrix + epsilon * direction, slopes, delta).gradient, perturbation)
 
 
 @functools.partial(jax.jit, static_argnames="multiplicity")
@@ -98,43 +98,13 @@ class _Point(NamedTuple):
         return -self.gradient + jnp.sum(self.gradient * self.direction) * self.direction
 
 
-def _vector_field(t: Any, point: _Point, args: Any) -> _Point:
-    return jax.tree.map(jnp.zeros_like, point)._replace(direction=point.velocity)
-
-
-class _OnSphere(diffrax.AbstractAdaptiveSolver, diffrax.AbstractWrappedSolver):
-    """Euler's method, pulled back to `‖E‖ = 1`. A step on which `F` would rise is rejected."""
-
-    solver: diffrax.AbstractSolver  # type: ignore[misc]
-    evaluate: Callable[[_Matrix], _Point]
-    eigenvalue_error: _Scalar  # near its zero, F falls by less than rounding moves it
-
-    @property
-    def term_structure(self) -> Any:
-        return self.solver.term_structure
-
-    @property
-    def interpolation_cls(self) -> Any:  # type: ignore[override]
-        return self.solver.interpolation_cls
-
-    def order(self, terms: Any) -> int:
-        return 1
-
-    def init(self, *args: Any) -> None:
-        return None
-
-    def func(self, terms: Any, t0: Any, y0: _Point, args: Any) -> _Point:
-        return self.solver.func(terms, t0, y0, args)
-
-    def step(self, terms: Any, t0: Any, t1: Any, y0: _Point, *rest: Any) -> tuple:
-        stepped, _, _, state, result = self.solver.step(terms, t0, t1, y0, *rest)
-        y1 = self.evaluate(stepped.direction)
-        # The change in velocity, relative to itself: below 1, E does not swing about its path.
-        error = (y1.velocity - y0.velocity) / (norm(y0.velocity) + tiny(y0.value))
-        allowance = self.eigenvalue_error * jnp.sqrt(2 * y0.value)
-        error = jnp.where(y1.value <= y0.value + allowance, error, jnp.inf)
-        errors = jax.tree.map(jnp.zeros_like, y1)._replace(direction=error)
-        return y1, errors, {"y0": y0, "y1": y1}, state, result
+class _Stepper(NamedTuple):
+    point: _Point
+    step_size: _Scalar
+    control: tuple  # the state of diffrax's controller
+    path: Float[Array, "steps n n"]
+    num_accepted: Int[Array, ""]
+    num_steps: Int[Array, ""]
 
 
 class Flow(eqx.Module):
@@ -170,9 +140,10 @@ def integrate(
     max_steps: int = 4096,
     save_path: bool = False,
 ) -> Flow:
-    """Follow `E' = -G(E) + ⟨G(E), E⟩ E` from `direction` to its steady state, with diffrax.
+    """Follow `E' = -G(E) + ⟨G(E), E⟩ E` from `direction` to its steady state.
 
-    The first five arguments are those of `functional`.
+    It takes diffrax's adaptive Euler steps, pulls each back to `‖E‖ = 1`, and rejects one on which
+    `F` would rise. The first five arguments are those of `functional`.
 
     Args:
         direction: The starting `E`. It is normalised, and made diagonal if that is asked for.
@@ -185,42 +156,43 @@ def integrate(
         max_steps: The limit on steps.
         save_path: Whether to keep `E` after every step.
     """
-    diagonal = is_diagonal(perturbation)
+    # Stepped by hand, because diffeqsolve does not run inside shard_map.
+    term, euler = diffrax.ODETerm(lambda t, direction, velocity: velocity), diffrax.Euler()
+    controller = diffrax.PIDController(rtol=0.0, atol=0.8, norm=norm, factormin=0.3, factormax=3.0)
+    # Near its zero, F falls by less than rounding moves it.
+    eigenvalue_error = 4 * roundoff(matrix) * (norm(matrix) + epsilon)
 
     def evaluate(direction: _Matrix) -> _Point:
         direction = direction / (norm(direction) + tiny(direction))
         value, full, _ = violation(matrix + epsilon * direction, slopes, delta)
-        return _Point(direction, value, restricted(full, diagonal))
+        return _Point(direction, value, restricted(full, perturbation))
 
-    start = evaluate(restricted(direction, diagonal))
-    # Time is in units of the stiffest rate, and it ends far beyond the reach of max_steps.
-    first_step = 1 / (norm(start.gradient) + epsilon + tiny(matrix) ** 0.5)
-    is_steady = lambda t, y, args, **_: norm(y.velocity) <= tolerance * norm(y.gradient)
-    controller = diffrax.PIDController(
-        rtol=0.0, atol=0.8, norm=lambda errors: norm(errors.direction), factormin=0.3, factormax=3.0
+    def advance(old: _Stepper, step: Array) -> _Stepper:
+        here, span = old.point, (jnp.zeros_like(old.step_size), old.step_size)
+        there = evaluate(euler.step(term, *span, here.direction, here.velocity, None, False)[0])
+        # The change in velocity, relative to itself: below 1, E does not swing about its path.
+        error = (there.velocity - here.velocity) / (norm(here.velocity) + tiny(here.value))
+        descends = there.value <= here.value + eigenvalue_error * jnp.sqrt(2 * here.value)
+        error = jnp.where(descends & ~jnp.isnan(error), error, jnp.inf)
+        accepted, begin, end, _, control, _ = controller.adapt_step_size(
+            *span, here.direction, there.direction, None, error, 1, old.control
+        )
+        point, count = (
+            optax.tree.where(accepted, there, here),
+            old.num_accepted + jnp.int32(accepted),
+        )
+        path = old.path.at[count].set(point.direction) if save_path else old.path
+        return _Stepper(point, jnp.asarray(end - begin), control, path, count, step + 1)
+
+    start = evaluate(restricted(direction, perturbation))
+    size = 1 / (norm(start.gradient) + epsilon + tiny(matrix) ** 0.5)  # of the stiffest rate
+    _, control = controller.init(term, 0.0, jnp.inf, start.direction, size, None, euler.func, 1)
+    path = jnp.pad(
+        start.direction[None], ((0, max_steps * save_path), (0, 0), (0, 0)), constant_values=jnp.inf
     )
-    solution = diffrax.diffeqsolve(
-        diffrax.ODETerm(_vector_field),
-        _OnSphere(
-            diffrax.Euler(), evaluate, 4 * jnp.finfo(matrix.dtype).eps * (norm(matrix) + epsilon)
-        ),
-        t0=jnp.zeros_like(first_step),
-        t1=first_step * 1e12,
-        dt0=first_step,
-        y0=start,
-        saveat=diffrax.SaveAt(
-            subs=[diffrax.SubSaveAt(t1=True)]
-            + [diffrax.SubSaveAt(t0=True, steps=True, fn=lambda t, y, args: y.direction)]
-            * save_path
-        ),
-        stepsize_controller=controller,
-        event=diffrax.Event(is_steady),
-        adjoint=diffrax.ForwardMode(),
-        max_steps=max_steps,
-        throw=False,
+    first, tolerance = vary_together(
+        (_Stepper(start, size, control, path, jnp.int32(0), jnp.int32(0)), tolerance)
     )
-    end = jax.tree.map(lambda saved: saved[0], solution.ys[0])
-    converged = solution.result == diffrax.RESULTS.event_occurred
-    path = solution.ys[1] if save_path else None
-    num_steps = solution.stats["num_steps"].astype(jnp.int32)
-    return Flow(end.direction, end.value, end.gradient, converged, num_steps, path)
+    is_steady = lambda new: norm(new.point.velocity) <= tolerance * norm(new.point.gradient)
+    last = bounded_loop(advance, first, max_steps, until=is_steady)
+    return Flow(*last.point, is_steady(last), last.num_steps, last.path if save_path else None)

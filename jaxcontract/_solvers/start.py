@@ -1,31 +1,29 @@
 """Where the splitting solver starts: the best ball with a scalar `t`, or the caller's."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._balls import CertifiedBalls
-from .._control_flow import rarely
+from .._control_flow import bounded_loop, rarely
 from .._spectral.clip import fraction_of, overshoot, shrink
-from .._spectral.matrices import (
-    compose,
-    diagonal,
-    eigh,
-    gram,
-    largest_eigenvalue,
-    matmul,
-    norm,
-    scale,
-    set_diagonal,
-)
+from .._spectral.matrices import compose, diagonal, eigh, gram, matmul, norm, scale, set_diagonal
 from .._spectral.rounding import tiny
 from .lift import Point, Problem
 
 _GRID, _ZOOMS = 24, 3
-_ROUNDS = 6
+_ROUNDS = 7
 _SETTLED = 0.3  # a move in log t so short that the eigenvectors hardly turn
+
+
+class _Bracket(NamedTuple):
+    best: Array
+    below: Array
+    above: Array
+    is_settled: Array | bool = False
 
 
 def _distance_along(
@@ -55,56 +53,57 @@ def _distance_along(
 def _grid_minimum(cost: Callable[[Array], Array], below: Array, above: Array) -> Array:
     """Where a function with one valley is lowest. Of equal values it takes the first."""
 
-    def zoom(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
-        spacing = (ends[1] - ends[0]) / (_GRID - 1)
-        costs = cost(ends[0] + spacing * jnp.arange(_GRID, dtype=spacing.dtype))
-        index = jnp.argmin(jnp.where(jnp.isnan(costs), jnp.inf, costs)).astype(spacing.dtype)
-        best = ends[0] + spacing * index
-        return jnp.maximum(best - spacing, below), jnp.minimum(best + spacing, above)
+    def zoom(old: _Bracket, _: Array) -> _Bracket:
+        spacing = (old.above - old.below) / (_GRID - 1)
+        grid = old.below + spacing * jnp.arange(_GRID, dtype=spacing.dtype)
+        costs = cost(grid)
+        best = grid[jnp.argmin(jnp.where(jnp.isnan(costs), jnp.inf, costs))]
+        lower, upper = jnp.maximum(best - spacing, below), jnp.minimum(best + spacing, above)
+        return _Bracket((lower + upper) / 2, lower, upper)
 
-    below, above = jax.lax.fori_loop(0, _ZOOMS, zoom, (below, above))
-    return (below + above) / 2
+    return bounded_loop(zoom, _Bracket(below, below, above), _ZOOMS).best
 
 
-def scalar_certificate(problem: Problem, diagonal_only: bool) -> Float[Array, " n"]:
+def scalar_certificate(problem: Problem) -> Float[Array, " n"]:
     """The scalar `t` whose ball is nearest to the target, or holds it most deeply."""
-    target, balls, low, high, _ = problem
+    target, balls, low, high = problem.target, problem.balls, problem.low, problem.high
     ones = jnp.ones_like(target[0])
     certificate = lambda log_t: jnp.minimum(low + jnp.exp(log_t), high)
 
-    def refine(carry: tuple) -> tuple:
+    def refine(old: _Bracket, step: Array) -> _Bracket:
         # The eigenvectors turn slowly with t, so those of one t show where the best one lies.
-        log_t, below, above, _, count = carry
+        log_t, below, above, _ = old
         eigenvectors = lambda _: eigh(balls.at(certificate(log_t) * ones).excess(target)[0])[1]
-        distance = _distance_along(balls, target, rarely(count > 0, eigenvectors, jnp.diag(ones)))
+        distance = _distance_along(balls, target, rarely(step > 0, eigenvectors, jnp.diag(ones)))
         best = _grid_minimum(lambda grid: distance(certificate(grid)), below, above)
         below, above = jnp.where(best > log_t, log_t, below), jnp.where(best < log_t, log_t, above)
         is_settled = jnp.abs(best - log_t) < _SETTLED
         # Where they turn fast, a step must still shorten the bracket.
-        slack = jnp.where(is_settled, 0, (above - below) * jnp.clip(0.15 * (count - 1), 0, 0.5))
-        return jnp.clip(best, below + slack, above - slack), below, above, is_settled, count + 1
+        share = jnp.clip(0.15 * (step - 1).astype(best.dtype), 0, 0.5)
+        slack = jnp.where(is_settled, 0, (above - below) * share)
+        return _Bracket(jnp.clip(best, below + slack, above - slack), below, above, is_settled)
 
     size = norm(target) / len(ones) ** 0.5
     typical = (size + low + balls.certificate_for_radius(size)) / jnp.maximum(balls.r, 1e-7)
     top = jnp.log(jnp.maximum(jnp.minimum(8 * typical, high - low), tiny(size)))
     bottom = jnp.minimum(jnp.log(size + low) - 7, top - 7)
     # The first round has no t yet, and looks along the axes.
-    start = jnp.nan * size, bottom, top, jnp.bool_(False), jnp.zeros_like(size)
-    log_t = jax.lax.while_loop(lambda c: ~c[3] & (c[4] <= _ROUNDS), refine, start)[0]
-    if diagonal_only:  # the ball must also be wide enough for the off-diagonal part
-        needed = jnp.sqrt(largest_eigenvalue(gram(set_diagonal(target, 0.0))))
+    start = _Bracket(jnp.nan * size, bottom, top, jnp.bool_(False))
+    log_t = bounded_loop(refine, start, _ROUNDS, until=lambda new: jnp.bool_(new.is_settled)).best
+    if problem.perturbation == "diagonal":  # the ball must be wide enough for the other entries
+        needed = jnp.sqrt(eigh(gram(set_diagonal(target, 0.0)))[0][-1])
         shortfall = lambda grid: jnp.maximum(needed - balls.radius(certificate(grid)), 0)
         log_t = _grid_minimum(shortfall, log_t, top)
     return certificate(log_t) * ones
 
 
-def clipped_start(problem: Problem, t: Array, diagonal_only: bool) -> tuple[Point, Array]:
+def clipped_start(problem: Problem, t: Array) -> tuple[Point, Array]:
     """The target clipped into the ball of `t`, and the multiplier of that clip."""
     balls, ball = problem.balls, problem.balls.at(t)
     values, vectors = eigh(ball.excess(problem.target).matrix)
     matrix = shrink(ball, problem.target, fraction_of(values, vectors))
     weights = jnp.sqrt(jnp.mean(balls.left(t) * balls.right(t)) / 2) * ball.right
     multiplier = scale(compose(vectors, overshoot(values)), weights, weights)
-    if diagonal_only:
+    if problem.perturbation == "diagonal":
         matrix = set_diagonal(problem.target, diagonal(matrix))
     return Point(matrix, t, problem.least_slack(t)), multiplier

@@ -3,11 +3,10 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from .._control_flow import rarely
+from .._control_flow import rarely, while_loop
 from .ball import Ball, Excess, NormBall
 from .matrices import add_diagonal, compose, eigh, finite_or_zero, matmul, norm, on_diagonal, times
 from .positive_part import positive_part
@@ -82,7 +81,7 @@ def _until_proved(
         carry = examined(start, no, jnp.int32(0))
     else:  # its check is slow to compile, so the loop makes the first one too
         carry = Clipped(start, no, no), Excess(start, start[0]), jnp.int32(-1)
-    return jax.lax.while_loop(lambda c: ~c[0].proved & (c[2] < _ATTEMPTS), body, carry)[0]
+    return while_loop(lambda c: ~c[0].proved & (c[2] < _ATTEMPTS), body, carry)[0]
 
 
 def clip(ball: Ball, matrix: Array, store: Store = unrounded) -> Clipped:

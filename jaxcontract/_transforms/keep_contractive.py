@@ -92,7 +92,9 @@ def keep_contractive(
         balls = balls_at(site, matrix.dtype, jnp.int32(0))
         declared = jnp.full(batch, balls_of(site.constraint, matrix.dtype).max_growth)
         if t is None:
-            t = project(matrix, site.constraint, perturbation=perturbation, throw=throw).certificate
+            t = project(
+                matrix, site.constraint, perturbation=perturbation, stacked=True, throw=throw
+            ).certificate
             memory = memory._replace(certificate=t)
         return memory._replace(
             drift=Drift.start(t.astype(matrix.dtype)),

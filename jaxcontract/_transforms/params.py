@@ -88,7 +88,12 @@ def project_params(
         else:
             t = site.certificate(leaves)
             result = project(
-                matrix, site.constraint, perturbation=perturbation, solver=solver, certificate=t
+                matrix,
+                site.constraint,
+                perturbation=perturbation,
+                solver=solver,
+                certificate=t,
+                stacked=True,
             )
             site.write(leaves, result.matrix, result.certificate)
     return jax.tree.unflatten(structure, leaves)

@@ -11,10 +11,10 @@ import optax
 from jaxtyping import Array, Bool, Float, UInt32
 
 from .._balls import CertifiedBalls
-from .._bounds import search
 from .._control_flow import rarely
 from .._project import solve_one
-from .._solvers.interface import AbstractSolver
+from .._solvers.best_certificate import search
+from .._solvers.interface import AbstractSolver, Task
 from .._solvers.splitting import Splitting
 from .._solvers.tracking import Drift, drifted, track_diagonal, track_full
 from .._spectral.ball import NormBall, contains
@@ -141,7 +141,9 @@ def _exact(
     t: Array,
     memory: Any,
 ) -> _Moved:
-    solution = solve_one(solver, diagonal, proposal.matrix, balls, t, proposal.store, memory.warm)
+    perturbation = "diagonal" if diagonal else "full"
+    task = Task(proposal.matrix, balls, perturbation, t, proposal.store, memory.warm)
+    solution = solve_one(solver, task)
     memory = memory._replace(warm=solver.warm_start(solution))
     return _Moved(solution.matrix, solution.certificate, solution.status, jnp.bool_(False), memory)
 
