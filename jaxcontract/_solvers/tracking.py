@@ -7,10 +7,10 @@ squared displacement, so that the ball goes where the optimiser is pushing.
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float
 
 from .._balls import CertifiedBalls
-from .._control_flow import rarely, while_loop
+from .._control_flow import bounded_loop, rarely
 from .._project import solve_one
 from .._spectral.ball import Excess
 from .._spectral.clip import clip_by_products, excess_part
@@ -66,7 +66,7 @@ class _Descent(NamedTuple):
     excess: Excess
     proved: Bool[Array, ""]
     slope: Float[Array, " n"]  # for `Drift.follow`
-    num_steps: Int[Array, ""]
+    is_wild: Bool[Array, ""]
 
 
 def _room(balls: CertifiedBalls, t: Array, low: Array, high: Array) -> Array:
@@ -98,12 +98,12 @@ def _descend(task: Task, t: Array, reach: Array) -> _Descent:
     balls = task.balls
     low, high = balls.certificate_range(task.matrix)
 
-    def examined(matrix: Array, t: Array, slope: Array, num_steps: Array) -> _Descent:
+    def examined(matrix: Array, t: Array, slope: Array, is_wild: Array) -> _Descent:
         excess = balls.at(t).excess(matrix)
-        return _Descent(matrix, t, excess, excess.is_negative(), slope, num_steps)
+        return _Descent(matrix, t, excess, excess.is_negative() & ~is_wild, slope, is_wild)
 
-    def step(state: _Descent) -> _Descent:
-        current, t, count = state.matrix, state.certificate, state.num_steps
+    def step(state: _Descent, count: Array) -> _Descent:
+        current, t = state.matrix, state.certificate
         part = excess_part(state.excess, reach)
         weights = matmul(part, part)  # on the violated directions, and mostly on the worst
         total = jnp.sum(diagonal(weights)) + tiny(t)
@@ -120,18 +120,15 @@ def _descend(task: Task, t: Array, reach: Array) -> _Descent:
         length = (1.2 + 0.3 * count.astype(t.dtype)) * violation / (fall + tiny(t))
         is_wild = ~(length * jnp.max(jnp.abs(t_move) / (room + tiny(t))) < 0.5) | ~(violation < 1)
 
-        new = examined(
-            task.store(add_diagonal(current, length * move)),
+        moved, new_t = (
+            add_diagonal(current, length * move),
             jnp.clip(t + length * t_move, low, high),
-            state.slope + violation * by_t * room / 4,
-            jnp.where(is_wild, _DIAGONAL_STEPS, count + 1),
         )
-        return new._replace(proved=new.proved & ~is_wild)
+        slope = state.slope + violation * by_t * room / 4
+        return examined(task.store(moved), new_t, slope, is_wild)
 
-    start = examined(task.matrix, t, jnp.zeros_like(t), jnp.int32(0))
-    return while_loop(
-        lambda state: ~state.proved & (state.num_steps < _DIAGONAL_STEPS), step, start
-    )
+    start = examined(task.matrix, t, jnp.zeros_like(t), jnp.bool_(False))
+    return bounded_loop(step, start, _DIAGONAL_STEPS, until=lambda end: end.proved | end.is_wild)
 
 
 def solve_exactly(solver: AbstractSolver, task: Task, state: Tracked, may_widen: bool) -> Tracked:

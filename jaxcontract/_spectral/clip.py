@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
-from .._control_flow import rarely, while_loop
+from .._control_flow import bounded_loop, rarely
 from .ball import Ball, Excess, NormBall
 from .matrices import add_diagonal, compose, eigh, finite_or_zero, matmul, norm, on_diagonal, times
 from .positive_part import positive_part
@@ -33,7 +33,6 @@ class Clipped(NamedTuple):
     proved: Bool[Array, ""]
     slow: Bool[Array, ""]  # whether it took a factorisation other than Cholesky's
     slack: Float[Array, ""]  # how deep inside it is proved to be, in the units of X
-    num_checks: Int[Array, ""]
 
 
 def overshoot(excess_values: Array) -> Array:
@@ -76,19 +75,18 @@ def _until_proved(
     """
     slack, no = jnp.asarray(slack, matrix.dtype), jnp.bool_(False)
 
-    def check_or_advance(state: Clipped) -> Clipped:
+    def check_or_advance(state: Clipped, attempt: Array) -> Clipped:
         excess = ball.excess(state.matrix)
         proved = excess.deeper(state.slack).is_negative()
 
         def move(state: Clipped) -> Clipped:
-            matrix, slow = advance(state.matrix, excess.deeper(slack), state.num_checks)
+            matrix, slow = advance(state.matrix, excess.deeper(slack), attempt)
             return state._replace(matrix=matrix, slow=slow, slack=slack)
 
-        state = rarely(~proved, move, state)
-        return state._replace(proved=proved, num_checks=state.num_checks + 1)
+        return rarely(~proved, move, state)._replace(proved=proved)
 
-    start = Clipped(matrix, no, no, jnp.zeros_like(slack), jnp.int32(0))
-    return while_loop(lambda s: ~s.proved & (s.num_checks <= _ATTEMPTS), check_or_advance, start)
+    start = Clipped(matrix, no, no, jnp.zeros_like(slack))
+    return bounded_loop(check_or_advance, start, _ATTEMPTS + 1, until=lambda state: state.proved)
 
 
 def clip(ball: Ball, matrix: Array, store: Store = unrounded) -> Clipped:
