@@ -1,9 +1,9 @@
-"""Square matrices in the files of NumPy, MATLAB, Matrix Market and spreadsheets."""
+"""Square matrices in the files of NumPy, MATLAB, Octave, Matrix Market and spreadsheets."""
 
+import io
 import math
 import os
-from collections.abc import Callable
-from functools import partial
+import re
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -11,22 +11,29 @@ import numpy as np
 import scipy.io
 import scipy.sparse
 from numpy.typing import ArrayLike
+from scipy.io.matlab import MatReadError, matfile_version, varmats_from_mat, whosmat
 
 from .atomic import atomic_write
-from .matrix_limits import MAX_SIZE, check_shape
-from .matrix_market import read_matrix_market, write_matrix_market
-from .matrix_text import read_text
-from .reading import check_real, naming, npy_header, npz_array, npz_headers
+from .matrix_text import read_table
+from .reading import check_real, naming, npy_header, npz_array, npz_headers, open_unpacked
 
-_VARIABLE = "A"  # The name of the matrix in the .npz and .mat files written here.
+MAX_SIZE = 4096
+# For each entry: 17 digits with sign and exponent, two Matrix Market indices, and padding.
+MAX_TEXT_BYTES = 40 * MAX_SIZE**2
+_DELIMITERS = {".csv": ",", ".tsv": "\t", ".txt": " ", ".dat": " "}
+SUFFIXES = (".npy", ".npz", ".mat", ".mtx", ".mm", *_DELIMITERS)
+# Other binary formats, such as safetensors, are named by their suffix.
+_FORMATS = {".pt": "PyTorch", ".pth": "PyTorch", ".h5": "HDF5", ".pkl": "pickle", ".xlsx": "Excel"}
+_REAL = r"[-+]?(\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?"
+_OCTAVE_REAL = r"(float |u?int\d+ )?scalar|(float |u?int\d+ |diagonal |sparse |bool )*matrix"
 
 
 def read_matrix(path: str | os.PathLike[str], name: str | None = None) -> np.ndarray:
-    """Read a real, finite, square matrix of up to `MAX_SIZE` rows.
+    """Read a real, finite, square matrix of up to 4,096 rows.
 
     Args:
-        path: An `.npy`, `.npz`, `.mat`, `.mtx` or `.mm` file. Any other is read as delimited text.
-        name: The variable to take from an `.npz` or `.mat` file that holds several.
+        path: A NumPy, MATLAB, Octave, Matrix Market or delimited text file, gzipped or not.
+        name: The variable to take from a file that holds several.
 
     Returns:
         The matrix, in float32 if it is stored so and otherwise in float64.
@@ -38,21 +45,47 @@ def read_matrix(path: str | os.PathLike[str], name: str | None = None) -> np.nda
     path = Path(path)
     if not path.exists():
         raise FileNotFoundError(f"{path}: no such file or folder")
-    suffix = path.suffix.lower()
     with naming(path):
         if not path.is_file():
             raise ValueError("not a regular file")
-        if suffix in _NAMED_READERS:
-            return _as_matrix(_NAMED_READERS[suffix](path, name))
-        if name is not None:
-            raise ValueError("--name applies only to .npz and .mat files")
-        return _as_matrix(_READERS.get(suffix, read_text)(path))
+        with open_unpacked(path) as stream:
+            return _as_matrix(_read(path, stream, name))
+
+
+def _read(path: Path, stream: BinaryIO, name: str | None) -> Any:
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    head = stream.read(4096)
+    stream.seek(0)
+    if suffix not in SUFFIXES and b"\0" in head:
+        kind = _FORMATS.get(suffix, suffix[1:] or "unnamed")
+        raise ValueError(f"cannot read the binary {kind} format; save the matrix as .npy or .csv")
+    if head.startswith((b"MATLAB 7.3", b"\x89HDF", b"Octave-1-")):
+        raise ValueError("cannot read HDF5 (-v7.3) or Octave's -binary; save it with '-v7'")
+    if suffix == ".npz":
+        return _read_npz(path, name)
+    if suffix == ".mat" and (head.startswith(b"MATLAB") or b"\0" in head):  # Or else it is text.
+        return _read_mat(stream, name)
+    octave = re.search(rb"# name: .*\n# type: ", head)
+    if name is not None and not octave:
+        raise ValueError("--name applies only to .npz, MATLAB and Octave files")
+    if suffix == ".npy":
+        return _read_npy(stream)
+    stream.seek(MAX_TEXT_BYTES)  # The size on disk may be the gzipped one.
+    if stream.read(1):
+        raise ValueError(f"is past the limit of {MAX_TEXT_BYTES:,} bytes of text")
+    stream.seek(0)
+    with io.TextIOWrapper(stream, "utf-8-sig") as text:
+        if octave:
+            return _read_octave(text.read(), name)
+        if suffix in (".mtx", ".mm") or b"%matrixmarket" in head.lower():
+            return _read_matrix_market(text.read())
+        return read_table(text, MAX_SIZE)
 
 
 def check_writable(path: str | os.PathLike[str]) -> None:
     """Refuse a name that `write_matrix` would refuse, before any work is spent on the matrix."""
-    if Path(path).suffix.lower() not in WRITERS:
-        raise ValueError(f"{path}: cannot write this format; use one of {', '.join(WRITERS)}")
+    if Path(path).suffix.lower() not in SUFFIXES:
+        raise ValueError(f"{path}: cannot write this format; use one of {', '.join(SUFFIXES)}")
     if not Path(path).parent.is_dir():
         raise FileNotFoundError(f"{path}: no such folder: {Path(path).parent}")
 
@@ -66,12 +99,22 @@ def write_matrix(path: str | os.PathLike[str], matrix: ArrayLike) -> None:
     check_writable(path)
     with naming(path):
         checked = _as_matrix(np.asarray(matrix))
+    suffix = Path(path).suffix.lower()
     with atomic_write(path) as stream:
-        WRITERS[Path(path).suffix.lower()](stream, checked)
+        if suffix == ".npy":
+            np.save(stream, checked)
+        elif suffix == ".npz":
+            np.savez(stream, A=checked)
+        elif suffix == ".mat":
+            scipy.io.savemat(stream, {"A": checked})
+        elif suffix in _DELIMITERS:  # The shortest digits of a float32 read back as another number.
+            np.savetxt(stream, checked.astype(np.float64), "%s", _DELIMITERS[suffix])
+        else:
+            scipy.io.mmwrite(stream, checked.astype(np.float64), symmetry="general")
 
 
 def _as_matrix(array: Any) -> np.ndarray:
-    check_shape(array.shape)
+    _check_shape(array.shape)
     check_real(array.dtype)
     if scipy.sparse.issparse(array):
         if hasattr(array, "check_format"):  # `toarray` trusts the indices.
@@ -88,12 +131,24 @@ def _as_matrix(array: Any) -> np.ndarray:
     return matrix
 
 
+def _check_shape(shape: tuple[int, ...]) -> None:
+    """Refuse any shape but that of a square matrix of 1 to `MAX_SIZE` rows."""
+    if len(shape) != 2:
+        raise ValueError(f"a matrix has two axes, but this array has shape {shape}")
+    rows, columns = shape
+    if max(shape) > MAX_SIZE:
+        raise ValueError(f"the matrix is {rows} x {columns}, past the limit of {MAX_SIZE} rows")
+    if min(shape) < 1:
+        raise ValueError("the matrix is empty")
+    if rows != columns:
+        raise ValueError(f"the matrix is {rows} x {columns}, not square")
+
+
 def _choose(shapes: dict[str, tuple[int, ...]], name: str | None) -> str:
     """Pick the variable to read, and check its shape."""
     listing = ", ".join(f"{key} {shape}" for key, shape in shapes.items()) or "no variables"
     if name is None:
-        tables = {key: shape for key, shape in shapes.items() if len(shape) == 2}
-        square = [key for key, (rows, columns) in tables.items() if rows == columns > 1]
+        square = [key for key, size in shapes.items() if len(size) == 2 and size[0] == size[1] > 1]
         # MATLAB's scalars are 1 x 1, so such a variable is the matrix only when it is alone.
         candidates = square or list(shapes)
         if len(candidates) != 1:
@@ -102,16 +157,15 @@ def _choose(shapes: dict[str, tuple[int, ...]], name: str | None) -> str:
         [name] = candidates
     elif name not in shapes:
         raise ValueError(f"has no variable {name!r}; it holds {listing}")
-    check_shape(shapes[name])
+    _check_shape(shapes[name])
     return name
 
 
-def _read_npy(path: Path) -> np.ndarray:
-    with path.open("rb") as stream:
-        header = npy_header(stream)
-    check_shape(header.shape)
+def _read_npy(stream: BinaryIO) -> np.ndarray:
+    header = npy_header(stream, stream.seek(0, os.SEEK_END))
+    _check_shape(header.shape)
     check_real(header.dtype)
-    return np.load(path, allow_pickle=False)
+    return np.lib.format.read_array(stream)
 
 
 def _read_npz(path: Path, name: str | None) -> Any:
@@ -129,38 +183,79 @@ def _read_npz(path: Path, name: str | None) -> Any:
     return npz_array(path, name)
 
 
-def _read_mat(path: Path, name: str | None) -> Any:
+def _read_mat(stream: BinaryIO, name: str | None) -> Any:
     try:
-        with path.open("rb") as stream:
-            if scipy.io.matlab.matfile_version(stream)[0] == 2:
-                raise ValueError("version 7.3 files are not supported; save it with '-v7'")
-            variables = {key: (shape, kind) for key, shape, kind in scipy.io.whosmat(stream)}
-            name = _choose({key: shape for key, (shape, _) in variables.items()}, name)
-            kind = variables[name][1]
-            if kind in ("cell", "char", "function", "object", "opaque", "struct"):
-                raise ValueError(f"{name} is a MATLAB {kind}; save the matrix as its own variable")
-            array = scipy.io.loadmat(stream, variable_names=[name], spmatrix=False)[name]
-    except (scipy.io.matlab.MatReadError, IndexError, TypeError) as error:
+        # `whosmat` fails on a class object, so list the variables one by one. Such an object is
+        # called None and its data has no name. Version 4 has no objects.
+        parts = varmats_from_mat(stream) if matfile_version(stream)[0] else [("all", stream)]
+        listed = [row for key, part in parts if key not in ("None", "") for row in whosmat(part)]
+        listed += [("<class object>", (), "object") for key, _ in parts if key == "None"]
+        name = _choose({key: shape for key, shape, _ in listed}, name)
+        kind = next(kind for key, _, kind in listed if key == name)
+        if kind in ("cell", "char", "function", "object", "opaque", "struct"):
+            raise ValueError(f"{name} is a MATLAB {kind}; save the matrix as its own variable")
+        array = scipy.io.loadmat(stream, variable_names=[name], spmatrix=False)[name]
+    except (MatReadError, LookupError, TypeError, UnboundLocalError, ZeroDivisionError) as error:
         raise ValueError(f"truncated, damaged or not a MAT-file ({error})") from error
     # MATLAB stores whole numbers in the smallest integer type, whatever their class.
     return array.astype(np.float32) if kind == "single" and np.isrealobj(array) else array
 
 
-def _write_text(stream: BinaryIO, matrix: np.ndarray, delimiter: str) -> None:
-    # The shortest digits that give the same float64. Those of a float32 would give another.
-    np.savetxt(stream, matrix.astype(np.float64), fmt="%s", delimiter=delimiter)
+def _read_octave(text: str, name: str | None) -> Any:
+    variables, shapes, fields = {}, {}, 0
+    for block in text.split("# name: ")[1:]:
+        key, tags = block.partition("\n")[0].strip(), dict(re.findall(r"# (\w+): (.*\S)", block))
+        kind = tags.get("type", "").removeprefix("global ")
+        data = re.sub("#.*", "", block.removeprefix(key))
+        rank = int(tags.get("ndims", 0))  # Then the sizes come first, and the entries by column.
+        # What a cell or a struct holds follows it, in the same form as a variable.
+        if key != "<cell-element>" and fields:
+            fields -= 1
+        elif key != "<cell-element>":
+            variables[key] = kind, tags, data, rank
+            sizes = [tags.get(axis, tags.get("size", 1)) for axis in ("rows", "columns")]
+            shapes[key] = tuple(map(int, data.split(None, rank)[:rank] or sizes))
+        fields += 0 if "string" in kind else int(tags.get("length", 0))
+    name = _choose(shapes, name)
+    kind, tags, data, rank = variables[name]
+    n, words = shapes[name][0], data.split()[rank:]
+    if not re.fullmatch(_OCTAVE_REAL, kind):
+        raise ValueError(f"{name} is an Octave {kind}; save a real, full matrix as a variable")
+    count = 3 * int(tags["nnz"]) if "nnz" in tags else n if "diagonal" in kind else n * n
+    if len(words) != count:
+        raise ValueError(f"expected {count} numbers in the {kind} {name} and found {len(words)}")
+    values = np.array(words, np.float32 if "float" in kind else np.float64)
+    if "nnz" in tags:
+        rows, columns = (np.array(words[axis::3], int) - 1 for axis in (0, 1))
+        return scipy.sparse.coo_array((values[2::3], (rows, columns)), (n, n))
+    if "diagonal" in kind:
+        return np.diag(values)
+    return values.reshape(n, n, order="F" if rank else "C")
 
 
-_NAMED_READERS = {".npz": _read_npz, ".mat": _read_mat}
-_READERS = {".npy": _read_npy, ".mtx": read_matrix_market, ".mm": read_matrix_market}
-WRITERS: dict[str, Callable[[BinaryIO, np.ndarray], None]] = {
-    ".npy": np.save,
-    ".npz": lambda stream, matrix: np.savez(stream, allow_pickle=False, **{_VARIABLE: matrix}),
-    ".mat": lambda stream, matrix: scipy.io.savemat(stream, {_VARIABLE: matrix}),
-    ".mtx": write_matrix_market,
-    ".mm": write_matrix_market,
-    ".csv": partial(_write_text, delimiter=","),
-    ".tsv": partial(_write_text, delimiter="\t"),
-    ".txt": partial(_write_text, delimiter=" "),
-    ".dat": partial(_write_text, delimiter=" "),
-}
+def _read_matrix_market(text: str) -> Any:
+    sizes = re.search(r"^[ \t]*[^%\s].*\n?", text, re.M)  # The first line that is no comment.
+    head, body = (text[: sizes.end()], text[sizes.end() :]) if sizes else (text, "")
+    rows, columns, entries, layout, field, symmetry = scipy.io.mminfo(io.BytesIO(head.encode()))
+    _check_shape((rows, columns))
+    if entries > MAX_SIZE**2:
+        raise ValueError(f"{entries:,} entries is past the limit of {MAX_SIZE} rows")
+    check_real(np.dtype(complex if field == "complex" else float))
+    # SciPy ignores the rest of a line after a number, and would read "1,5" or "1D+3" as 1.
+    value = {"pattern": [], "integer": [r"[-+]?\d+"]}.get(field, [_REAL])
+    entry = r"[ \t]+".join([r"\d+", r"\d+"] * (layout == "coordinate") + value)
+    if bad := re.search(rf"^(?![ \t]*({entry})?[ \t]*$).*", body, re.M | re.I):
+        number = head.count("\n") + body.count("\n", 0, bad.start()) + 1
+        raise ValueError(
+            f"line {number}: {bad[0][:40]!r} is not one entry of a {field} {layout} file; "
+            "write one finite entry a line, with a decimal point and 'e' for an exponent"
+        )
+    # SciPy also fills a short triangle with zeros, and doubles an entry given in both triangles.
+    if layout == "array" and symmetry != "general":
+        expected = rows * (rows - 1 if symmetry == "skew-symmetric" else rows + 1) // 2
+        if (count := len(body.split())) != expected:
+            raise ValueError(f"expected {expected} entries in one triangle and found {count}")
+    matrix = scipy.io.mmread(io.BytesIO(f"{text}\n".encode()), spmatrix=False)
+    if layout == "coordinate" and symmetry != "general" and matrix.tocsr().nnz != matrix.nnz:
+        raise ValueError(f"is {symmetry} but repeats an entry; keep only the lower triangle")
+    return matrix
