@@ -96,6 +96,8 @@ def test_idx_folder_holds_one_data_set(tmp_path):
         (b"<html>Not found</html>", "not an IDX file"),
         (idx_header(0, 4, 5), "no examples"),
         (idx_header(2**31, 28, 28), "past the limit"),
+        (idx_header(2**20, 28, 28), "truncated or damaged: .* takes 822,083,584 bytes, not 0"),
+        (gzip.compress(idx_header(2**20, 28, 28)), "takes 822,083,584 bytes"),
         (idx(LABELS), "two axes"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -143,16 +145,68 @@ def test_npz(tmp_path, arrays):
         ("y_test", [0, 1, 0.5], "index 2 is 0.5"),
         ("y_test", [0, 1, np.nan], "index 2 is nan"),
         ("y_test", [0, 1, 2**32], "from 0 to 9999"),
+        ("y_test", [0, 9999, 1], "the test label at index 1 is 9999, but only 4 classes"),
         ("y_test", np.eye(3), "one-hot"),
         ("y_test", ["a", "b", "c"], "real numbers"),
         ("y_train", [1] * 6, "two classes"),
-        ("test_labels", [0, 1, 2], "one array named like y_test and has 2"),
+        ("test_labels", [0, 1, 2], r"\(test_labels, y_test\); keep one array named like y_test"),
     ],
 )
 def test_bad_npz(tmp_path, name, array, message):
     np.savez(tmp_path / "sample.npz", **{**ARRAYS, name: array})
     with pytest.raises(ValueError, match=rf"sample\.npz.*{message}"):
         load_data(tmp_path / "sample.npz")
+
+
+def test_missing_array(tmp_path):
+    np.savez(tmp_path / "sample.npz", x=PIXELS, y=LABELS)
+    with pytest.raises(ValueError, match=r"no array named like x_train among \['x', 'y'\]"):
+        load_data(tmp_path / "sample.npz")
+
+
+def load_labels(folder, labels):
+    inputs = np.zeros((len(labels), 1), np.uint8)
+    np.savez(folder / "a.npz", x_train=inputs, y_train=labels, x_test=inputs[:2], y_test=labels[:2])
+    return load_data(folder / "a.npz")
+
+
+@pytest.mark.parametrize("stray", [99, 255, 9999])
+def test_stray_label(tmp_path, stray):
+    labels = np.arange(500) % 10
+    labels[123] = stray
+    with pytest.raises(ValueError, match=f"training label at index 123 is {stray}, but only 11"):
+        load_labels(tmp_path, labels)
+
+
+def test_stray_label_in_idx(tmp_path):
+    write_idx(tmp_path)
+    (tmp_path / "train-images-idx3-ubyte").write_bytes(idx(np.zeros((99, 4, 5), np.uint8)))
+    (tmp_path / "train-labels-idx1-ubyte").write_bytes(idx(np.uint8([0, 1] * 49 + [255])))
+    with pytest.raises(ValueError, match="training label at index 98 is 255"):
+        load_data(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        [*range(1, 27)] * 20,
+        [3, 8] * 50,
+        [17, 985] * 50,
+        [*range(10)] * 50 + [14],
+        [0] * 500 + [*range(1, 5000, 2)],
+    ],
+    ids=["from 1", "two digits", "two of 1,000", "rare after a gap", "long tail"],
+)
+def test_unused_and_rare_classes(tmp_path, labels):
+    assert load_labels(tmp_path, labels).num_classes == max(labels) + 1
+
+
+def test_flipped_bit_in_a_header_length(tmp_path):
+    path = tmp_path / "sample.npz"
+    np.savez(path, **{**ARRAYS, "x_train": np.zeros((6, 100, 100), np.uint8)})
+    path.write_bytes(path.read_bytes().replace(b"NUMPY\1\0\x76", b"NUMPY\1\0\x66", 1))
+    with pytest.raises(ValueError, match=r"sample\.npz: more data than its header says"):
+        load_data(path)
 
 
 def test_truncated_npz(tmp_path):

@@ -8,9 +8,7 @@ import numpy as np
 
 from .._extras import require
 from .._files.reading import naming
-from .examples import Arrays, as_inputs, as_labels
-from .idx import read_idx_folder
-from .npz import read_npz_data
+from .arrays import Arrays, as_inputs, as_labels, read_idx_folder, read_npz_data
 from .tfds import read_tfds
 
 
@@ -82,12 +80,21 @@ def _hold_out(inputs: np.ndarray, labels: np.ndarray, size: int) -> Arrays:
 
 
 def _check_consistent(data: Dataset) -> None:
+    classes, counts = np.unique(np.append(data.train_labels, data.test_labels), return_counts=True)
     for split, inputs, labels in (
         ("training", data.train_inputs, data.train_labels),
         ("test", data.test_inputs, data.test_labels),
     ):
         if len(inputs) != len(labels):
             raise ValueError(f"the {split} set has {len(inputs)} inputs but {len(labels)} labels")
+        # A stray label is a rare one far above the rest. Common ones may be classes picked from a
+        # larger data set, and are refused only where the output layer would slow training down.
+        room = len(classes) + (10 if 10 * counts[-1] < counts.max() else 1000)
+        if labels.max() - len(classes) > room:
+            raise ValueError(
+                f"the {split} label at index {labels.argmax()} is {labels.max()}, but only "
+                f"{len(classes)} classes occur; correct it, or number the classes from 0"
+            )
     train_shape, test_shape = data.train_inputs.shape[1:], data.test_inputs.shape[1:]
     if train_shape != test_shape:
         raise ValueError(f"training inputs have shape {train_shape} but test inputs {test_shape}")

@@ -1,7 +1,6 @@
 """Data sets from tensorflow-datasets, cached as `.npz`."""
 
 import re
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
@@ -12,8 +11,7 @@ import numpy as np
 from .._extras import require
 from .._files.atomic import atomic_write
 from .._files.reading import naming
-from .examples import CONVERTERS, Arrays, check_size
-from .npz import KERAS_NAMES, read_npz_data
+from .arrays import CONVERTERS, KERAS_NAMES, Arrays, check_size, read_npz_data
 
 _NAME = re.compile(r"([a-z][a-z0-9_]*)(/[\w-]+)?(:[\d.*]+)?")  # name/config:version
 
@@ -50,7 +48,7 @@ def read_tfds(name: str) -> Arrays:
             name=error.name,
         ) from error
     with suppress(OSError), atomic_write(cache) as stream:  # A shared folder may be read-only.
-        np.savez(stream, allow_pickle=False, **dict(zip(KERAS_NAMES, stored, strict=True)))
+        np.savez(stream, **dict[str, Any](zip(KERAS_NAMES, stored, strict=True)))
     return arrays
 
 
@@ -70,7 +68,11 @@ def _extract(tfds: ModuleType, builder: Any) -> Arrays:
         if split not in builder.info.splits:
             raise ValueError(f"has no '{split}' split, only {list(builder.info.splits)}")
         check_size((builder.info.splits[split].num_examples, *shape))
-        pairs = [[example[key] for key in keys] for example in _examples(tfds, builder, split)]
+        if builder.info.file_format == tfds.core.FileFormat.ARRAY_RECORD:
+            examples = builder.as_data_source(split=split)
+        else:  # Prepared earlier by `tfds.load`.
+            examples = tfds.as_numpy(builder.as_dataset(split=split))
+        pairs = [[example[key] for key in keys] for example in examples]
         arrays += [np.array(column) for column in zip(*pairs, strict=True)]
     return arrays
 
@@ -91,9 +93,3 @@ def _prepare(tfds: ModuleType, builder: Any) -> None:
             "Preparing needs TensorFlow (pip install tensorflow), and either the network or the "
             f"original files in {downloads / 'manual'}. IDX and .npz files need neither."
         ) from error
-
-
-def _examples(tfds: ModuleType, builder: Any, split: str) -> Iterable[dict[str, Any]]:
-    if builder.info.file_format == tfds.core.FileFormat.ARRAY_RECORD:
-        return builder.as_data_source(split=split)
-    return tfds.as_numpy(builder.as_dataset(split=split))  # Prepared earlier by `tfds.load`.
