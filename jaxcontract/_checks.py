@@ -20,7 +20,8 @@ class FinalIfConcrete(eqx.Module):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         for base in cls.__bases__:
-            if FinalIfConcrete in base.__mro__[1:] and not inspect.isabstract(base):
+            is_abstract = inspect.isabstract(base) or getattr(base, "__abstractvars__", None)
+            if FinalIfConcrete in base.__mro__[1:] and not is_abstract:
                 raise TypeError(
                     f"{base.__name__} is final, since its proof would not hold for a subclass. "
                     "Subclass jaxcontract.AbstractBlock or AbstractNode, and hold it as a field."

@@ -72,7 +72,7 @@ class Contraction:
             raise ValueError(f"leak must not be negative, got {self.leak}.")
         if self.method not in (STAGES if self.euler_step else ["euler"]):
             raise ValueError(
-                f"method must be 'euler', or with an euler_step 'heun' or 'rk4', got {self.method!r}."
+                f"method must be 'euler', or with a step 'heun' or 'rk4', got {self.method!r}."
             )
         if not traced:
             self._check_interior()
@@ -94,7 +94,7 @@ class Contraction:
                 raise ValueError(f"|delta| must be at most {_LARGEST_GROWTH / h:g} for this step.")
         if self.delta <= slowest:
             kind = "empty" if self.delta < slowest else "degenerate (it has no interior)"
-            fact = f"The set for delta={self.delta:g} is {kind}: delta must exceed {slowest + 0.0:.6g}."
+            fact = f"The set of weights is {kind}: delta must exceed {slowest + 0.0:.6g}."
             raise NoInteriorError(fact, remedy)
 
     def tree_flatten(self) -> tuple[tuple, tuple]:

@@ -58,7 +58,7 @@ def with_spectrum(values):
 def node(c=EULER, n=6, seed=0, batch=()):
     """A weight on the boundary of the set."""
     result = jc.project(3 * gaussian(*batch, n, n, seed=seed), c, stacked=True)
-    return jc.Contractive(result.matrix, result.certificate, c)
+    return jc.Contractive(result.matrix, result.certificate, c, stacked=True)
 
 
 def pushes(params, steps, seed=0):

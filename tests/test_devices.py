@@ -21,7 +21,7 @@ def test_sharded_parameters(batch, spec):
     sharding = NamedSharding(Mesh(np.array(jax.devices("cpu")[:2]), ("devices",)), spec)
     params = (
         node(batch=batch),
-        jc.NormCapped(jnp.broadcast_to(jnp.eye(4, 6) / 2, (*batch, 4, 6)), 1.0),
+        jc.NormCapped(jnp.broadcast_to(jnp.eye(4, 6) / 2, (*batch, 4, 6)), 1.0, stacked=True),
     )
     optimizer, grads = optax.chain(optax.adam(0.05), jc.keep_contractive()), pushes(params, 30)
     params = jax.device_put(params, sharding)
@@ -88,7 +88,8 @@ import jax, jax.numpy as jnp, optax, jaxcontract as jc
 
 def test_several_stacks_do_not_deadlock_a_small_cpu(python):
     program = """
-stacks = [jc.NormCapped(jnp.tile(0.99 * jnp.eye(n), (16, 1, 1)), 1.0) for n in (96, 96, 96, 100)]
+stacks = [jc.NormCapped(jnp.tile(0.99 * jnp.eye(n), (16, 1, 1)), 1.0, stacked=True)
+          for n in (96, 96, 96, 100)]
 transform = jc.keep_contractive()
 def step(_, carry):
     updates, state = transform.update(jax.tree.map(lambda w: w / 50, carry[0]), carry[1], carry[0])

@@ -23,7 +23,7 @@ from cases import (
 from oracles import assert_admissible, hard_matrices, worst_rate
 
 import jaxcontract as jc
-from jaxcontract._transforms.step import _Proposal
+from jaxcontract._nodes.step import as_applied
 
 RATES = (1e-4, 1e-3, 1e-2, 1e-1, 1.0)
 
@@ -123,7 +123,9 @@ def test_diagonal_says_when_euler_is_out_of_reach():
 @pytest.mark.parametrize("shape", [(5, 40), (40, 5), (2, 7, 7)])
 @pytest.mark.parametrize("orthonormal", [False, True])
 def test_norm_caps(shape, orthonormal):
-    weight = jc.project_params(jc.NormCapped(jnp.asarray(gaussian(*shape)), 1.5, orthonormal))
+    weight = jc.project_params(
+        jc.NormCapped(jnp.asarray(gaussian(*shape)), 1.5, orthonormal, stacked=True)
+    )
     train = runner(jc.keep_contractive())
     for rate in RATES:
         history, _ = train(weight, rate)
@@ -168,7 +170,7 @@ def test_a_step_that_stays_inside_is_untouched():
 def test_the_sum_that_is_checked_is_the_sum_that_is_stored():
     # A compiler that fused the product into the sum would round once where storage rounds twice.
     weight, grad = gaussian(2, 64, 64)
-    checked = jax.jit(lambda w, g: _Proposal.of(w, -0.37 * g).matrix)(weight, grad)
+    checked = jax.jit(lambda w, g: w + as_applied(w, -0.37 * g))(weight, grad)
     assert np.array_equal(checked, weight + np.float32(-0.37) * grad)
 
 

@@ -138,7 +138,7 @@ def test_frozen_layers_stay_bit_for_bit():
     assert_admissible(history["live"].matrix, EULER)
     with pytest.raises(ValueError, match="frozen or masked"):
         chained().init({**trainable, "live": jnp.ones(2)})
-    with pytest.raises(ValueError, match=r"certificate.*frozen"):
+    with pytest.raises(ValueError, match=r"certificate is frozen"):
         chained().init(eqx.filter(params, lambda leaf: leaf.ndim == 2))
 
 

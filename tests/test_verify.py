@@ -94,8 +94,10 @@ def test_exact_boundary_cases_are_proved(n):
 
 
 def test_a_stack_is_as_good_as_its_worst():
-    assert jc.verify(np.stack([-3 * np.eye(6), -4 * np.eye(6)]), FLOW).upper == approx(-0.3)
-    assert jc.verify(np.stack([-3 * np.eye(6), np.eye(6)]), FLOW).status == "refuted"
+    assert jc.verify(
+        np.stack([-3 * np.eye(6), -4 * np.eye(6)]), FLOW, stacked=True
+    ).upper == approx(-0.3)
+    assert jc.verify(np.stack([-3 * np.eye(6), np.eye(6)]), FLOW, stacked=True).status == "refuted"
 
 
 def test_bad_input():

@@ -7,7 +7,7 @@ import re
 _DATA = (
     "a folder of IDX files, an .npz, or a tensorflow-datasets name (default: scikit-learn's digits)"
 )
-_MATRIX = "a matrix in .npy, .npz, .mat, Matrix Market or delimited text"
+_MATRIX = "a matrix in .npy, .npz, .mat, Octave, Matrix Market or delimited text"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -18,7 +18,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _add_constraint(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--name", help="the variable to read, if an .npz or .mat holds several")
+    parser.add_argument("--name", help="the variable to read, if the file holds several")
     parser.add_argument("--min-slope", type=float, metavar="M", help="the activation's least slope")
     parser.add_argument("--delta", type=float, help="the rate; negative contracts (default: 0)")
     parser.add_argument("--leak", type=float, help="the linear decay (default: 0)")
@@ -60,7 +60,7 @@ def make_parser() -> argparse.ArgumentParser:
     check = commands.add_parser(
         "check",
         help="prove or refute that a matrix or a saved model is admissible",
-        epilog="Exit status: 0 proved, 1 refuted, 3 unknown or unconstrained, 2 bad input, 4 a crash.",
+        epilog="Exit status: 0 proved, 1 refuted, 2 bad input, 3 not proved, 4 a crash.",
     )
     check.add_argument("file", metavar="FILE", help=f"{_MATRIX}, or a saved model")
     _add_constraint(check)

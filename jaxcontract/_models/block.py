@@ -40,7 +40,7 @@ class AbstractBlock(FinalIfConcrete):
 
     @abc.abstractmethod
     def lipschitz(self, exact_flow: bool) -> Float[Array, ""]:
-        """An upper bound in ℓ₂, from the weights as they are. Pass `exact_flow` on to its blocks."""
+        """An upper bound in ℓ₂, from the weights as they are. Pass `exact_flow` on to blocks."""
 
     def rounding_error(self, x: Array, reach: Float[Array, ""]) -> Float[Array, ""]:
         """A bound in ℓ₂ on the error of a call, for every input within `reach` of `x`."""

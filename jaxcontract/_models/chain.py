@@ -1,5 +1,6 @@
 """A chain of blocks as one block, and Equinox's layers as blocks."""
 
+import functools
 from typing import Any
 
 import equinox as eqx
@@ -49,15 +50,13 @@ class Chain(AbstractBlock):
         return {}
 
     def lipschitz(self, exact_flow: bool) -> Float[Array, ""]:
-        bound = jnp.asarray(1.0)
-        for block in self.blocks:
-            bound = rounded_up(bound * block.lipschitz(exact_flow))
-        return bound
+        bounds = [block.lipschitz(exact_flow) for block in self.blocks] or [jnp.asarray(1.0)]
+        return functools.reduce(lambda product, bound: rounded_up(product * bound), bounds)
 
     def rounding_error(self, x: Array, reach: Array) -> Float[Array, ""]:
         error = jnp.zeros_like(reach)
         for block in self.blocks:
-            # Both the computed x and the computed neighbour are within `error` of their true values.
+            # As computed, both x and its neighbour are within `error` of their true values.
             gain, own = block.lipschitz(False), block.rounding_error(x, reach + 2 * error)
             x, reach, error = block(x), gain * reach, gain * error + own
         return error

@@ -70,7 +70,7 @@ class FixedSteps(NamedTuple):
     def rounding_error(
         self, x: Array, reach: Array, lipschitz: Array, field_error: "FieldError"
     ) -> Float[Array, ""]:
-        """See `AbstractBlock.rounding_error`. `lipschitz` is the bound on all the steps together."""
+        """See `AbstractBlock.rounding_error`. `lipschitz` bounds all the steps together."""
         states = jnp.concatenate([x.reshape(1, -1), self(x)[1].reshape(self.num_steps, -1)])
         growth, (relative, gain, offset) = jnp.maximum(lipschitz, 1), field_error
         size = jnp.max(jnp.linalg.norm(states, axis=1)) + growth * reach

@@ -115,7 +115,7 @@ class NeuralODE(AbstractBlock):
         check_square((as_count(width, "width"),) * 2, "The weight")
         self.activation, self.solver, self.adjoint = activation, solver, adjoint
         self.t1, self.num_steps = as_positive(t1, "t1"), as_count(num_steps, "num_steps")
-        self.leak = as_number(leak, "leak")
+        self.leak, self.exact_flow = as_number(leak, "leak"), False
         self.delta = None if delta is None else as_number(delta, "delta")
         tolerance = (
             DEFAULT_TOLERANCE if tolerance is None and type(solver) not in METHODS else tolerance
@@ -179,7 +179,7 @@ class NeuralODE(AbstractBlock):
                 min_slope=slope, euler_step=step, delta=self.delta, leak=self.leak, method=method
             )
         except NoInteriorError as error:
-            remedy = "Raise delta or leak, or use an activation with a larger min_slope."
+            remedy = "Raise delta, leak or num_steps, or use an activation with a larger min_slope."
             raise NoInteriorError(error.fact, remedy) from None
 
     def nodes(self) -> dict:
@@ -214,12 +214,14 @@ class NeuralODE(AbstractBlock):
             matrix = self.step * matrix_of(self.weight).astype(dtype)
             solver, controller = controlled(solver, self.tolerance, matrix, self.step * self.leak)
             max_steps, first = MAX_ADAPTIVE_STEPS, jnp.ones((), dtype)
+        saveat = (
+            diffrax.SaveAt(t1=True) if times is None else diffrax.SaveAt(ts=times.astype(dtype))
+        )
         term = diffrax.ODETerm(lambda t, x, block: block.step * block.vector_field(t, x))
         return diffrax.diffeqsolve(
             term, solver, *jnp.asarray([0, self.num_steps], dtype), first, x.astype(dtype), self,
-            saveat=diffrax.SaveAt(t1=True) if times is None else diffrax.SaveAt(ts=times.astype(dtype)),
             stepsize_controller=controller, adjoint=self.adjoint or diffrax.DirectAdjoint(),
-            max_steps=max_steps,
+            saveat=saveat, max_steps=max_steps,
         ).ys.astype(x.dtype)  # fmt: skip
 
     def __call__(self, x: Any, *, key: Any = None) -> Float[Array, " n"]:
@@ -234,7 +236,7 @@ class NeuralODE(AbstractBlock):
     ) -> Float[Array, "k n"]:
         """The states at increasing times `ts` in `[0, t1]`.
 
-        Fixed steps are joined by lines, travelled at the pace that keeps `exp(δt)` between them.
+        Fixed steps are joined by lines, travelled at the pace that keeps the bound `exp(δt)`.
         """
         x = self._as_state(x)
         times = jnp.asarray(ts, jnp.result_type(x, jnp.float32))
@@ -270,7 +272,7 @@ class NeuralODE(AbstractBlock):
         dtype = jnp.result_type(self.bias, jnp.float32)
         block, start = optax.tree.cast(self, dtype), jnp.zeros(self.width, dtype)
         start = eqx.error_if(start, ~(jax.lax.stop_gradient(block).proved_rate() < 0), message)
-        # In this unit the tolerance is relative to the drive, and to the rounding that comes with it.
+        # In this unit the tolerance is relative to the drive, as rounding errors are.
         unit = jax.lax.stop_gradient(jnp.max(jnp.abs(block.vector_field(None, start, drive))))
         unit, tolerance = unit + tiny(start) ** 0.5, epsilon(start) ** 0.6
         # The Jacobian is never singular, so a descent on the residual cannot stall short of zero.
@@ -300,7 +302,7 @@ class NeuralODE(AbstractBlock):
         if self.is_exact_flow and not exact_flow:
             raise ValueError(
                 f"A block's proof is for the exact flow, and not for the steps of its solver, "
-                f"{type(self.solver).__name__}. Use fixed steps of diffrax.Euler(), diffrax.Heun() or "
+                f"{type(self.solver).__name__}. Use fixed steps of diffrax.Euler(), Heun() or "
                 "jaxcontract.RK4(). lipschitz_bound(model, exact_flow=True) bounds the exact flow."
             )
         exponent = self.proved_rate() * self.t1

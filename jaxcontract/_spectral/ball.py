@@ -105,7 +105,7 @@ Ball = NormBall | ScaledBall
 def separation(ball: Ball, matrix: Array, other: Array) -> Float[Array, ""]:
     """An upper bound on the spectral norm of the change in `X`. It is 0 only if there is none."""
     squares = jnp.where(matrix == other, 0, ball.scale(matrix - other) ** 2 + tiny(matrix))
-    # Row by row, the sum errs by at most its rows and columns in roundoffs. The 1 % is for the ball.
+    # Row by row, the sum errs by a roundoff for each row and column. The 1 % is for the ball.
     total = jnp.sum(jnp.sum(squares, axis=1))
     return jnp.sqrt(total) * (1.01 + epsilon(matrix) * sum(matrix.shape))
 

@@ -36,7 +36,7 @@ _DESCRIPTION = "jaxcontract"
 _MAX_BYTES = 2**33
 _MAX_COMPRESSION = 100  # trained weights hardly compress at all
 
-# These tags and the names of their fields are the format. A field that a file lacks has its default.
+# These tags and their fields' names are the format. A field that a file lacks has its default.
 _CLASSES: dict[str, Any] = {
     "Classifier": Classifier,
     "Contraction": Contraction,
