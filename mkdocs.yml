@@ -20,6 +20,7 @@ plugins:
 nav:
   - Getting started: index.md
   - Your own model: own-model.md
+  - Extending: extending.md
   - What is guaranteed: guarantees.md
   - Method: method.md
   - Differentiation: differentiation.md

@@ -65,7 +65,7 @@ def measure(name: str, recipe: experiments.Recipe, data: experiments.Dataset, se
     start = time.perf_counter()
     model, _, slow_fraction = experiments.train(data, recipe, seed=seed)
     result = {"seconds": time.perf_counter() - start, "slow": slow_fraction}
-    assert not recipe.is_constrained or jc.verify_params(model)
+    assert all(jc.verify_params(model).verdicts.values())
     result["fgsm"] = experiments.attacked_accuracy(model, data, experiments.fgsm)
     if name not in TABLE_ROWS or name in ("reference", "full 0.0"):
         [result["pgd"]] = experiments.attacked_accuracy(model, data, experiments.pgd, [0.06])

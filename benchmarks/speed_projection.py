@@ -82,7 +82,7 @@ def batched(data: str | None) -> None:
     times = interleaved(
         {"loop": lambda: [each(m) for m in items], "vmap": lambda: together(matrices)}, 9
     )
-    assert jc.verify(together(matrices), FLOW)
+    assert jc.verify(together(matrices), FLOW, stacked=True)
     for name, time in times.items():
         row(name, duration(np.median(time)), f"{np.median(time / times['loop']):.2f}")
 

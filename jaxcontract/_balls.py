@@ -58,7 +58,7 @@ class CertifiedBalls(NamedTuple):
         """The ball of `t` is centred on `-centre_slope · diag(t)`."""
         return self.c * self.alpha
 
-    def rescaled(self, unit: _Scalar) -> "CertifiedBalls":
+    def rescaled(self, unit: ArrayLike) -> "CertifiedBalls":
         """The same constraint, for matrices and certificates measured in `unit`."""
         return self._replace(
             h=self.h * unit, leak=self.leak / unit, max_growth=self.max_growth / unit

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
@@ -20,11 +21,17 @@ def vary_together(tree: _Tree) -> _Tree:
     return jax.tree.map(cast, tree) if axes else tree
 
 
-def guarded(error_if: Callable[..., Any], value: _Tree, *args: Any) -> _Tree:
-    """`error_if(value, *args)`. In `shard_map`, Equinox's checks can pass on only a constant."""
+def error_if(value: _Tree, condition: Any, error: Any) -> _Tree:
+    """`eqx.error_if`, with a message or a status. In `shard_map` it can pass on only a constant."""
+
+    def check(tree: Any) -> Any:
+        if isinstance(error, str):
+            return eqx.error_if(tree, condition, error)
+        return error.error_if(tree, condition)
+
     if not jax.sharding.get_abstract_mesh().manual_axes:
-        return error_if(value, *args)
-    return optax.tree.where(error_if(jnp.bool_(True), *args), value, optax.tree.zeros_like(value))
+        return check(value)
+    return optax.tree.where(check(jnp.bool_(True)), value, optax.tree.zeros_like(value))
 
 
 def while_loop(

@@ -9,7 +9,6 @@ from ._balls import CertifiedBalls
 from ._batching import over_leading_axes
 from ._checks import as_matrices
 from ._constraint import Contraction, balls_of
-from ._control_flow import guarded
 from ._no_derivative import first_order_only
 from ._solvers import corners
 from ._solvers.best_certificate import BestCertificate, search
@@ -37,7 +36,7 @@ class LogNormBounds(eqx.Module):
 def finite_matrices(matrix: ArrayLike) -> Array:
     matrix = as_matrices(matrix)
     status = Status.where(jnp.all(jnp.isfinite(matrix)), Status.successful, Status.nonfinite)
-    return guarded(raise_on_failure, matrix, status)
+    return raise_on_failure(matrix, status)
 
 
 @jax.custom_jvp

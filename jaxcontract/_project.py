@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Float
 from ._batching import in_turn_on_a_cpu, over_leading_axes
 from ._checks import as_matrices, check_certificate, check_stack
 from ._constraint import Contraction, balls_of
-from ._control_flow import guarded, vary_together
+from ._control_flow import vary_together
 from ._no_derivative import first_order_only, without_derivative
 from ._solvers.interface import AbstractSolver, Solution, Task, check_perturbation
 from ._solvers.splitting import Splitting
@@ -150,4 +150,4 @@ def project(
         guess = jnp.asarray(certificate, matrix.dtype)
         check_certificate(guess.shape, matrix.shape)
     result = _project(solver, Task(matrix, balls, perturbation, guess))
-    return guarded(raise_on_failure, result, result.status) if throw else result
+    return raise_on_failure(result, result.status) if throw else result

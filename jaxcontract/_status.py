@@ -7,6 +7,8 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
+from ._control_flow import error_if
+
 _Tree = TypeVar("_Tree")
 
 
@@ -61,7 +63,7 @@ def raise_on_failure(value: _Tree, status: Status) -> _Tree:
     """Raise now if the status is known, otherwise when `value` is computed."""
     (codes,) = jax.tree.leaves(status)
     if isinstance(codes, jax.core.Tracer):
-        return status.error_if(value, has_failed(status))
+        return error_if(value, has_failed(status), status)
     # On the host, since another call to the device would cost a fifth of a small projection.
     codes = np.asarray(codes)
     failed = _is_failure(codes)

@@ -10,13 +10,23 @@ import pytest
 # is compilation of tiny programs, which need no optimising.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 jax.config.update("jax_num_cpu_devices", int(os.environ["JAX_NUM_CPU_DEVICES"]))
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+flags = "--xla_backend_optimization_level=0"
+if jax.__version_info__ < (0, 11):  # whose default code generator is slow even so
+    flags += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", flags)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None
 )
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def forget_compiled_programs():
+    """Each holds memory maps, and a process may have only so many."""
+    yield
+    jax.clear_caches()
 
 
 @pytest.fixture

@@ -61,6 +61,17 @@ def nearest(matrix, constraint, perturbation="full", constraints=certificate_con
     return b.value, problem.value
 
 
+def least_off_diagonal_move(matrix, constraint):
+    """How far the other entries must go, if the diagonal is free."""
+    b = cp.Variable(matrix.shape)
+    change = cp.multiply(b - np.asarray(matrix, np.float64), 1 - np.eye(len(matrix)))
+    problem = cp.Problem(
+        cp.Minimize(cp.norm(change, "fro")), certificate_constraints(b, constraint)
+    )
+    with warnings.catch_warnings(action="ignore"):
+        return problem.solve(cp.CLARABEL)
+
+
 def hard_matrices(n, seed=0):
     """The shapes of matrix that break solvers."""
     rng = np.random.default_rng(seed)

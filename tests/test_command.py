@@ -2,6 +2,7 @@ import json
 import re
 import sys
 
+import diffrax
 import equinox as eqx
 import jax
 import numpy as np
@@ -63,6 +64,26 @@ def test_check_refutes_an_edited_model(command):
     path = save("edited.npz", eqx.tree_at(lambda b: b.weight.matrix, block, -block.weight.matrix))
     status, out, _ = command("check", path)
     assert status == 1 and "refuted" in out
+
+
+def test_check_says_what_its_proof_leaves_out(command):
+    key = jax.random.key(0)
+    status, out, _ = command("check", save("free.npz", jc.Classifier(4, 2, delta=None, key=key)))
+    assert status == 3 and re.search(r"blocks\[0\].weight +unconstrained", out)
+    block = jc.NeuralODE(6, solver=diffrax.Tsit5(), key=key)
+    status, out, _ = command("check", save("flow.npz", block))
+    assert status == 0 and "proved for the exact flow" in out
+
+
+def test_a_long_witness_is_cut_short(command):
+    np.save("a.npy", gaussian(15, 15))
+    status, out, _ = command("check", "a.npy", *FLOW_FLAGS)
+    assert status == 1 and "--json gives all 15" in out and max(map(len, out.split("\n"))) < 120
+
+
+def test_a_crash_is_not_a_refutation(command, monkeypatch):
+    monkeypatch.setattr("jaxcontract._command.check.run", lambda args: 1 / 0)
+    assert command("check", "a.npy")[0] == 4
 
 
 def test_project_then_check(command):

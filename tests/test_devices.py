@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from cases import EULER, node, pushes, scan
+from cases import EULER, gaussian, node, pushes, scan
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from oracles import assert_admissible
 
@@ -57,6 +57,32 @@ def test_explicitly_sharded_data_with_replicated_parameters():
             carry = step(*carry, xs)
         assert jc.verify_params(carry[0])
     assert_admissible(carry[0].weight.matrix, EULER)
+
+
+def one_step(matrix):
+    weight, transform = node(), jc.keep_contractive()
+    update = jc.Contractive(matrix, weight.certificate, EULER)
+    return transform.update(update, transform.init(weight), weight)[0].matrix
+
+
+BLOCK = lambda **options: jc.NeuralODE(6, key=jax.random.key(0), **options)
+ON_EACH_DEVICE = {
+    "gradient of project": jax.grad(lambda a: jnp.sum(jc.project(a, EULER).matrix ** 2)),
+    "log_norm_bounds": lambda a: jc.log_norm_bounds(a, min_slope=0.1).upper[None],
+    "keep_contractive": one_step,
+    "block": lambda a: BLOCK(solver=jc.RK4(), num_steps=2)(a[0]),
+    "pgd": lambda a: jc.experiments.pgd(lambda x: a @ x, a[0], 0, 0.1, input_range=None),
+    "simulate": lambda a: jc.DrivenODE(6, 1, width=6, key=jax.random.key(0)).simulate(a),
+}
+
+
+@pytest.mark.parametrize("kind", ON_EACH_DEVICE)
+def test_inside_shard_map(kind):
+    mesh, spec = Mesh(np.array(jax.devices("cpu")[:2]), ("devices",)), PartitionSpec("devices")
+    function, matrices = ON_EACH_DEVICE[kind], gaussian(2, 6, 6)
+    sharded = jax.jit(jax.shard_map(function, mesh=mesh, in_specs=spec, out_specs=spec))
+    expected = np.concatenate([function(matrix) for matrix in matrices])
+    np.testing.assert_allclose(sharded(matrices.reshape(12, 6)), expected, atol=1e-2)
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])

@@ -33,6 +33,11 @@ def test_recipes_learn_and_verify(name):
     assert np.mean(np.argmax(jax.vmap(model)(DIGITS.test_inputs), 1) == DIGITS.test_labels) > 0.9
 
 
+def test_a_trained_model_takes_its_images_as_uint8():
+    model, image = trained("default").model, np.uint8(255 * INPUTS[0])
+    np.testing.assert_allclose(model(image), model(image / 255), atol=1e-5)
+
+
 def test_the_certified_recipe_fits_its_budget_on_28_by_28_images():
     images = DIGITS._replace(train_inputs=np.zeros((2, 28, 28), np.float32))
     model = RECIPES["certified"].model(images, jax.random.key(0))
@@ -80,6 +85,8 @@ def test_pgd_is_at_least_as_strong_as_fgsm():
 def test_an_interrupted_run_continues_to_the_same_result(tmp_path):
     def interrupt(epoch, loss):
         if epoch == 10:
+            with pytest.raises(FileExistsError, match="Another run is training"):
+                train(DIGITS, short("default"), out=tmp_path)
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):

@@ -93,7 +93,9 @@ def test_the_talks_training_loop():
     optimizer = optax.chain(optax.adam(0.1), jc.keep_contractive(solver=SOLVER))
     weight = node(FLOW, 4)
     outward = jax.tree.map(lambda g: g / 10, pushes(weight, 15))
-    outward = jc.Contractive(outward.matrix - jnp.eye(4)[None], outward.certificate, FLOW)
+    outward = jc.Contractive(
+        outward.matrix - jnp.eye(4)[None], outward.certificate, FLOW, stacked=True
+    )
     (_, state), history = scan(optimizer, weight, optimizer.init(weight), outward)
     assert_admissible(history.matrix, FLOW)
     assert state[1].distance > 0 and worst_rate(history.matrix, FLOW).min() > FLOW.delta - 1e-2

@@ -9,7 +9,6 @@ from cases import (
     CONSTRAINTS,
     EULER,
     FLOW,
-    RUNTIME_ERRORS,
     SELECT,
     approx,
     constraint,
@@ -20,7 +19,7 @@ from cases import (
     run,
     scan,
 )
-from oracles import assert_admissible, hard_matrices, worst_rate
+from oracles import assert_admissible, hard_matrices, least_off_diagonal_move, worst_rate
 
 import jaxcontract as jc
 from jaxcontract._nodes.step import as_applied
@@ -114,10 +113,23 @@ def test_diagonal_keeps_the_off_diagonal_bit_for_bit(c):
         assert state.slow_steps <= 2
 
 
-def test_diagonal_says_when_euler_is_out_of_reach():
-    optimizer = optax.chain(optax.sgd(100.0), jc.keep_contractive(perturbation="diagonal"))
-    with pytest.raises(RUNTIME_ERRORS, match="smaller euler_step"):
-        jax.block_until_ready(run(optimizer, node(), steps=1))
+def test_a_step_out_of_the_diagonals_reach_moves_the_rest_as_little_as_it_can():
+    transform, weight = jc.keep_contractive(perturbation="diagonal"), node()
+    off = ~np.eye(6, dtype=bool)
+    for seed, size in enumerate([2.0, 4.0, 100.0]):
+        step = jc.Contractive(size * gaussian(6, 6, seed=seed), weight.certificate, EULER)
+        updates, state = transform.update(step, transform.init(weight), weight)
+        assert_admissible(optax.apply_updates(weight, updates).matrix, EULER)
+        least = least_off_diagonal_move(weight.matrix + step.matrix, EULER)
+        assert np.linalg.norm((updates.matrix - step.matrix)[off]) == approx(least, rel=0.01)
+        assert state.off_diagonal_steps == 1
+
+
+def test_diagonal_training_goes_on_past_the_diagonals_reach():
+    optimizer = optax.chain(optax.adam(0.1), jc.keep_contractive(perturbation="diagonal"))
+    history, state = run(optimizer, node(), steps=150)
+    assert_admissible(history.matrix, EULER)
+    assert 0 < state[1].off_diagonal_steps < 150
 
 
 @pytest.mark.parametrize("shape", [(5, 40), (40, 5), (2, 7, 7)])

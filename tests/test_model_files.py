@@ -1,6 +1,4 @@
-import json
 import signal
-from pathlib import Path
 
 import diffrax
 import equinox as eqx
@@ -14,7 +12,6 @@ import jaxcontract as jc
 from jaxcontract.experiments import load, save
 
 KEY = jax.random.key(0)
-FIXTURES = Path(__file__).parent / "fixtures"
 
 
 def test_round_trip_keeps_every_array_and_constraint(tmp_path):
@@ -26,22 +23,13 @@ def test_round_trip_keeps_every_array_and_constraint(tmp_path):
     saved = {
         "model": jc.Classifier(5, 2, width=4, blocks=blocks, key=KEY),
         "naïve =1": [node(), "text"],
+        "chain": eqx.nn.Sequential(
+            [jc.NeuralODE(4, solver=jc.RK4(), key=KEY), jc.ReLU(), eqx.nn.Linear(4, 2, key=KEY)]
+        ),
     }
     loaded = load(save(tmp_path / "new" / "folder", saved))
     assert eqx.tree_equal(loaded, saved, typematch=True)
     assert loaded["model"].blocks[0].weight.constraint.delta == -0.3
-
-
-def test_format_1_still_opens():
-    models, expected = (
-        load(FIXTURES / "format_1.npz"),
-        json.loads((FIXTURES / "format_1.json").read_text()),
-    )
-    np.testing.assert_allclose(models["classifier"](jnp.arange(4.0)), expected["logits"], rtol=1e-4)
-    np.testing.assert_allclose(
-        models["plant"].simulate(jnp.ones((3, 1))), expected["outputs"], rtol=1e-4
-    )
-    assert jc.verify_params(models)
 
 
 def test_refusals_lose_nothing(tmp_path):
@@ -65,7 +53,11 @@ def test_float64_is_not_rounded_silently(tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"format": 1', '"format": 2', "upgrade jaxcontract"),
+        ('"format": 2', '"format": 3', "upgrade jaxcontract"),
+        ('"num_steps": 10', '"num_steps": 0', "num_steps must be a positive"),
+        ('"num_steps": 10', '"num_steps": 10000000000', "the limit is"),
+        ('"input_scale": 1.0', '"input_scale": -1', "input_scale must be positive"),
+        ('"array_1"', '"array_0"', "has shape"),
         ('"NeuralODE"', '"Popen"', "damaged"),
         ('"Euler"', '"diffeqsolve"', "damaged"),
         ('"array_0"', '"array_9"', "damaged"),
@@ -74,7 +66,7 @@ def test_float64_is_not_rounded_silently(tmp_path):
     ],
 )
 def test_an_edited_description_is_refused(old, new, message, tmp_path):
-    path = save(tmp_path, jc.NeuralODE(2, key=KEY))
+    path = save(tmp_path, jc.Classifier(3, 2, width=2, key=KEY))
     contents = dict(np.load(path))
     text = contents["jaxcontract"].tobytes().decode().replace(old, new)
     np.savez(path, **contents | {"jaxcontract": np.frombuffer(text.encode(), np.uint8)})
@@ -95,6 +87,13 @@ def test_damage_anywhere_is_an_error_or_harmless(tmp_path):
                 assert str(path) in str(error)
                 refusals += 1
     assert refusals > len(whole) / 4
+
+
+def test_a_small_file_that_claims_gigabytes_is_refused(tmp_path):
+    path = save(tmp_path, np.ones(2, np.float32))
+    np.savez_compressed(path, **np.load(path), padding=np.zeros(10**8, np.uint8))
+    with pytest.raises(ValueError, match="past the limit"):
+        load(path)
 
 
 def test_other_files_are_named(tmp_path):

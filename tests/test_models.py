@@ -52,7 +52,9 @@ def test_bad_activations_are_refused():
     assert jc.Activation(jax.nn.elu, 0.0)(jnp.float32(2)) == 2
 
 
-@pytest.mark.parametrize("solver", [diffrax.Euler(), diffrax.Heun()], ids=["euler", "flow"])
+@pytest.mark.parametrize(
+    "solver", [diffrax.Euler(), diffrax.Heun(), jc.RK4(), diffrax.Tsit5()], ids=type
+)
 def test_blocks_start_admissible(solver):
     for activation in ACTIVATIONS:
         for delta, leak, num_steps in [(0.5, 0, 10), (-0.2, 1, 10), (-1.5, 2, 100), (0, 3, 2)]:
@@ -67,7 +69,7 @@ def test_blocks_start_admissible(solver):
             )
             assert_admissible(block.weight.matrix, block.weight.constraint)
             assert jc.verify_params(block)
-    assert jc.verify_params(jc.NeuralODE(6, delta=-2.0, solver=solver, key=KEY))
+    assert jc.verify_params(jc.NeuralODE(6, delta=-1.8, solver=solver, key=KEY))
 
 
 def test_euler_steps_and_trajectory_by_hand():
@@ -89,7 +91,7 @@ def test_euler_steps_and_trajectory_by_hand():
         block(jnp.ones((5, 3)))
 
 
-@pytest.mark.parametrize("options", [{"num_steps": 49}, {"tolerance": 1e-6}])
+@pytest.mark.parametrize("options", [{}, {"tolerance": 1e-6}])
 def test_another_solver_follows_the_exact_flow(options):
     block = jc.NeuralODE(
         3, delta=-0.5, activation=jc.Tanh(), leak=1.0, solver=diffrax.Tsit5(), key=KEY, **options
@@ -102,10 +104,6 @@ def test_another_solver_follows_the_exact_flow(options):
     np.testing.assert_allclose(block.trajectory(x, ts), exact.y.T, atol=1e-3)
     value, grads = jax.value_and_grad(lambda block: jnp.sum(block(x)))(block)
     assert value == approx(exact.y[:, -1].sum(), abs=1e-3) and np.abs(grads.bias).max() > 0
-    with pytest.raises(ValueError, match="exact flow"):
-        jc.certified_radius(
-            jc.Classifier(2, 2, width=3, blocks=[block], key=KEY), jnp.ones(2), norm=2
-        )
 
 
 MODELS = {

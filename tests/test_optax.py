@@ -151,6 +151,32 @@ def test_tree_map_params_and_extra_arguments():
     assert_admissible(optax.apply_updates(weight, updates).matrix, EULER)
 
 
+def test_a_line_search_is_refused_with_a_way_that_works():
+    block, x = jc.NeuralODE(3, delta=-0.2, key=jax.random.key(0)), gaussian(3)
+    loss = lambda block: jnp.sum((block(x) - 2 * x) ** 2) + jnp.sum(block.bias**2)
+
+    def train(optimizer, loss):
+        def step(carry, _):
+            params, state = carry
+            value, grad = optax.value_and_grad_from_state(loss)(params, state=state)
+            extra = {"value": value, "grad": grad, "value_fn": loss}
+            updates, state = optimizer.update(grad, state, params, **extra)
+            return (optax.apply_updates(params, updates), state), None
+
+        return jax.lax.scan(step, (block, optimizer.init(block)), length=25)[0][0]
+
+    with pytest.raises(ValueError, match=r"line search.*loss\(jaxcontract.project_params"):
+        train(optax.chain(optax.lbfgs(), jc.keep_contractive()), loss)
+    trained = jc.project_params(train(optax.lbfgs(), lambda raw: loss(jc.project_params(raw))))
+    assert jc.verify_params(trained) and loss(trained) < 1.35  # where 2,000 steps of Adam end
+
+
+def test_parameters_and_state_can_be_donated():
+    optimizer, weight = chained(), jax.tree.map(jnp.array, node())
+    advance = lambda weight, state: scan(optimizer, weight, state, pushes(node(), 40))[0][0]
+    assert jc.verify_params(jax.jit(advance, donate_argnums=0)(weight, optimizer.init(weight)))
+
+
 def test_stacked_and_time_dependent_blocks():
     history, _ = run(chained(), node(batch=(2, 3)))
     assert history.matrix.shape == (40, 2, 3, 6, 6)

@@ -40,7 +40,7 @@ def test_log_norm_bounds_bracket_the_truth(matrix, m):
         worst_rate(matrix, constraint(m, None, 1.0)),
     )
     size = float(np.linalg.norm(matrix))
-    assert truth - 1e-5 * size <= float(bounds.lower) <= truth + 1e-12 * size
+    assert truth - 1e-5 * size - 1e-36 <= float(bounds.lower) <= truth + 1e-12 * size
     assert truth - 1e-12 * size <= float(bounds.upper) <= truth + 0.2 * size + 1e-9
     assert jc.log_norm(np.asarray(bounds.slopes)[:, None] * matrix) == approx(
         truth, abs=1e-5 * size

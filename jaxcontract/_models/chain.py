@@ -75,8 +75,9 @@ def layers_of(model: Any) -> list[AbstractBlock]:
     if type(model) is eqx.nn.Linear:
         zeros = jnp.zeros(model.weight.shape[:-1], model.weight.dtype)
         return [Affine(model.weight, zeros if model.bias is None else model.bias)]
-    if known := [block for function, block in _KNOWN_FUNCTIONS if function is model]:
-        return known[:1]
+    for function, block in _KNOWN_FUNCTIONS:
+        if function is model:
+            return [block]
     raise TypeError(
         f"Cannot bound a {type(model).__name__}. A chain may hold blocks, the library's "
         "activations, and Equinox's Linear, Identity and Sequential. For a layer of your own, "

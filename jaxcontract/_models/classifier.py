@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from .._checks import as_count, as_positive
+from .._control_flow import error_if
 from .._nodes.abstract import matrix_of
 from .._nodes.norm_capped import NormCapped
 from .._spectral.matrices import norm
@@ -20,6 +21,8 @@ from .chain import Affine, Chain, layers_of
 from .neural_ode import NeuralODE
 from .potential_ode import orthonormal_start
 from .scaling import as_array, per_channel, standardised
+
+_NOT_SCALED = "The model was trained on inputs in [0, 1]. Pass floats, such as pixels / 255."
 
 
 class _Input(AbstractBlock):
@@ -39,10 +42,7 @@ class _Input(AbstractBlock):
         if self.pixels and x.dtype == np.uint8:
             return x.ravel() / 255
         if self.pixels is not False and jnp.issubdtype(x.dtype, jnp.integer):
-            message = (
-                "The model was trained on inputs in [0, 1]. Pass floats, such as pixels / 255."
-            )
-            x = eqx.error_if(jnp.asarray(x), jnp.any(x > 1), message)
+            x = error_if(jnp.asarray(x), jnp.any(x > 1), _NOT_SCALED)
         return x.ravel()
 
     def __call__(self, x: Any, *, key: Any = None) -> Array:
@@ -79,9 +79,7 @@ class Classifier(AbstractBlock):
     blocks: tuple[Any, ...]
     head: Float[Array, "classes width"]
     head_bias: Float[Array, " classes"]
-    centre: tuple[float, ...] = eqx.field(
-        static=True, repr=False
-    )  # static, so that it never decays
+    centre: tuple[float, ...] = eqx.field(static=True, repr=False)  # a leaf would decay
     input_scale: float = eqx.field(static=True)
     pixels: bool | None = eqx.field(static=True, default=False)
 

@@ -128,15 +128,14 @@ class DrivenODE(AbstractBlock):
         in_size, out_size = as_count(in_size, "in_size"), as_count(out_size, "out_size")
         self.sample_time = as_positive(sample_time, "sample_time")
         leak = _DEFAULT_LEAK / self.sample_time if leak is None else as_positive(leak, "leak")
+        substeps = as_count(substeps, "substeps")
         if delta is not None:
             delta = _DEFAULT_DELTA if delta == "auto" else as_number(delta, "delta") / leak
-            _check_rate(
-                activation, leak, delta * leak, self.sample_time / as_count(substeps, "substeps")
-            )
+            _check_rate(activation, leak, delta * leak, self.sample_time / substeps)
         keys = jax.random.split(key, 4)
         block = NeuralODE(
             width, key=keys[0], delta=delta, activation=activation, leak=1.0,
-            t1=leak * self.sample_time, num_steps=as_count(substeps, "substeps"),
+            t1=leak * self.sample_time, num_steps=substeps,
         )  # fmt: skip
         self.block = eqx.tree_at(lambda b: b.weight, block, _gentle_start(block, keys[1]))
         self.input_weight = jax.random.normal(keys[2], (width, in_size)) / math.sqrt(4 * in_size)
@@ -151,19 +150,14 @@ class DrivenODE(AbstractBlock):
 
     def __check_init__(self) -> None:
         as_positive(self.sample_time, "sample_time")
-        block, stack, (outputs, inputs) = (
-            self.block,
-            self.start.shape[:-1],
-            self.feedthrough.shape[-2:],
-        )
-        if not (
-            isinstance(block, NeuralODE) and type(block.solver) is diffrax.Euler and block.leak == 1
-        ):
+        block, (*stack, outputs, inputs) = self.block, self.feedthrough.shape
+        is_euler = isinstance(block, NeuralODE) and type(block.solver) is diffrax.Euler
+        if not is_euler or block.leak != 1:
             raise TypeError("A DrivenODE's block must be a NeuralODE with Euler steps and leak=1.")
         width = block.width
+        states = dict.fromkeys(["start"] + ["log_metric"] * (self.log_metric is not None), (width,))
         shapes = {"input_weight": (width, inputs), "output_weight": (outputs, width)}
-        shapes |= {"log_metric": (width,)} if self.log_metric is not None else {}
-        check_shapes(self, stack, **shapes, output_bias=(outputs,), start=(width,))
+        check_shapes(self, tuple(stack), **shapes, **states, output_bias=(outputs,))
         for side, size in (("input", inputs), ("output", outputs)):
             for name in (f"{side}_mean", f"{side}_scale"):
                 per_channel(getattr(self, name), size, name, positive=name.endswith("scale"))
@@ -207,10 +201,8 @@ class DrivenODE(AbstractBlock):
 
     def _is_too_coarse(self, mean: tuple[float, ...], spread: tuple[float, ...], like: Any) -> bool:
         """Whether JAX's floats would round away a signal that sits so far from zero."""
-        spacing = float(jnp.finfo(jnp.result_type(like, self.start, jnp.float32)).eps) * np.abs(
-            mean
-        )
-        return bool(np.any(spacing > _COARSEST * np.array(spread)))
+        roundoff = float(jnp.finfo(jnp.result_type(like, self.start, jnp.float32)).eps)
+        return bool(np.any(roundoff * np.abs(mean) > _COARSEST * np.array(spread)))
 
     def _simulate(self, inputs: Any, initial_state: ArrayLike | None) -> tuple[Array, Array]:
         dtype, (width, channels) = self.start.dtype, self.input_weight.shape
@@ -243,15 +235,10 @@ class DrivenODE(AbstractBlock):
             initial_state: One state, or one for each record. By default the learnt one.
         """
         outputs: Any = self._simulate(inputs, initial_state)[0]
-        scaling, dtype = (
-            (self.output_mean, self.output_scale),
-            jnp.result_type(outputs, jnp.float32),
-        )
+        scaling, dtype = (self.output_mean, self.output_scale), jnp.result_type(outputs, "float32")
         if self._is_too_coarse(*scaling, outputs):
             if isinstance(outputs, jax.core.Tracer):
-                raise ValueError(
-                    _TOO_COARSE.format("output", "Outside jit it comes as NumPy float64")
-                )
+                raise ValueError(_TOO_COARSE.format("output", "Outside jit it is NumPy float64"))
             outputs, dtype = np.asarray(outputs), np.dtype(np.float64)
         mean, spread = (np.array(values, dtype, ndmin=outputs.ndim) for values in scaling)
         return outputs * spread + mean
@@ -289,14 +276,11 @@ class DrivenODE(AbstractBlock):
         decay = -jnp.expm1(rate * h) * (1 - 8 * epsilon(rate))
         into = norm_bound(metric[:, None] * plain.U)
         out = norm_bound(plain.C / metric[None]) / self.leak
-        gain = jnp.where(
-            decay > 0, rounded_up(out * into * h / decay + norm_bound(plain.D)), jnp.inf
-        )
+        gain = rounded_up(out * into * h / decay + norm_bound(plain.D))
         overshoot = jnp.max(metric) / jnp.min(metric)
+        overshoot = overshoot if self.log_metric is None else rounded_up(overshoot)
         rate = rate * self.leak * (1 + 2 * epsilon(rate) * jnp.sign(rate))
-        return GainReport(
-            rate, overshoot if self.log_metric is None else rounded_up(overshoot), gain
-        )
+        return GainReport(rate, overshoot, jnp.where(decay > 0, gain, jnp.inf))
 
     def __call__(self, x: Any, *, key: Any = None) -> Array:
         """`simulate`."""

@@ -14,6 +14,7 @@ from .._runge_kutta import STAGES, exp_series
 from .._spectral.rounding import epsilon
 
 MAX_STEPS = 10**6
+MAX_DIFFRAX_STEPS = 10**5  # diffrax merges the steps that end within 100 roundoffs of the last
 _MAX_UNROLL = 16  # beyond this, compile time grows and run time does not fall
 
 
@@ -32,7 +33,16 @@ class RK4(diffrax.AbstractERK):
         return 4
 
 
-METHODS = {diffrax.Euler: "euler", diffrax.Heun: "heun", RK4: "rk4"}  # a subclass is not proved
+# By exact type: a subclass may take other steps.
+METHODS: dict[type, str] = {diffrax.Euler: "euler", diffrax.Heun: "heun", RK4: "rk4"}
+
+
+class UnitSteps(diffrax.ConstantStepSize):
+    """Steps of exactly 1. diffrax's own are fractions of the whole time, and so are rounded."""
+
+    def adapt_step_size(self, t0: Any, t1: Any, *args: Any) -> Any:  # type: ignore[override]
+        keep, start, _, *rest = super().adapt_step_size(t0, t1, *args)
+        return keep, start, start + 1, *rest
 
 
 def _one_step(solver: Any, field: Callable, x: Array, h: float, args: Any) -> Array:

@@ -14,6 +14,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 from .._balls import CertifiedBalls
 from .._checks import as_count, as_number, as_positive, check_precision, check_square
 from .._constraint import Contraction, NoInteriorError, balls_of
+from .._control_flow import error_if
 from .._log_norm import least_growth
 from .._nodes.abstract import matrix_of
 from .._nodes.contractive import Contractive
@@ -24,7 +25,7 @@ from .._status import Status, proof_status, raise_on_failure
 from .activations import AbstractActivation, SmoothLeakyReLU, check_activation
 from .adaptive_steps import DEFAULT_TOLERANCE, MAX_ADAPTIVE_STEPS, controlled
 from .block import AbstractBlock, check_shapes, norm_bound, one_matrix, rounded_up
-from .fixed_steps import MAX_STEPS, METHODS, FieldError, FixedSteps
+from .fixed_steps import MAX_DIFFRAX_STEPS, MAX_STEPS, METHODS, FieldError, FixedSteps, UnitSteps
 
 _START_CERTIFICATE = 1.3  # t·h. A small ball would keep the flow almost linear.
 _START_FILL = 0.9  # of the ball's radius
@@ -117,9 +118,8 @@ class NeuralODE(AbstractBlock):
         self.t1, self.num_steps = as_positive(t1, "t1"), as_count(num_steps, "num_steps")
         self.leak, self.exact_flow = as_number(leak, "leak"), False
         self.delta = None if delta is None else as_number(delta, "delta")
-        tolerance = (
-            DEFAULT_TOLERANCE if tolerance is None and type(solver) not in METHODS else tolerance
-        )
+        if tolerance is None and type(solver) not in METHODS:
+            tolerance = DEFAULT_TOLERANCE
         self.tolerance = None if tolerance is None else as_positive(tolerance, "tolerance")
         self._check_settings()
         if delta is None:
@@ -130,7 +130,8 @@ class NeuralODE(AbstractBlock):
 
     def _check_settings(self) -> None:
         check_activation(self.activation)
-        as_positive(self.t1, "t1"), as_count(self.num_steps, "num_steps", MAX_STEPS)
+        limit = MAX_STEPS if self.adjoint is None else MAX_DIFFRAX_STEPS
+        as_positive(self.t1, "t1"), as_count(self.num_steps, "num_steps", limit)
         if as_number(self.leak, "leak") < 0:
             raise ValueError(f"leak must not be negative, got {self.leak}.")
         if not isinstance(self.solver, diffrax.AbstractSolver):
@@ -206,20 +207,17 @@ class NeuralODE(AbstractBlock):
         return x.astype(jnp.result_type(x, self.bias))
 
     def _diffeqsolve(self, x: Array, times: Array | None) -> Array:
-        """The states at `times`, or the last. Time counts steps, so that a fixed one is exactly the proof's."""
+        """The states at `times`, or the last. Time counts steps, so a fixed one is not rounded."""
         dtype = jnp.result_type(x, jnp.float32)  # half precision could meet no tolerance
-        solver, max_steps = self.solver, self.num_steps
-        controller, first = diffrax.StepTo(jnp.arange(max_steps + 1, dtype=dtype)), None
+        solver, controller, max_steps = self.solver, UnitSteps(), self.num_steps
         if self.tolerance is not None:
             matrix = self.step * matrix_of(self.weight).astype(dtype)
             solver, controller = controlled(solver, self.tolerance, matrix, self.step * self.leak)
-            max_steps, first = MAX_ADAPTIVE_STEPS, jnp.ones((), dtype)
-        saveat = (
-            diffrax.SaveAt(t1=True) if times is None else diffrax.SaveAt(ts=times.astype(dtype))
-        )
+            max_steps = MAX_ADAPTIVE_STEPS
+        saveat = diffrax.SaveAt(t1=times is None, ts=None if times is None else times.astype(dtype))
         term = diffrax.ODETerm(lambda t, x, block: block.step * block.vector_field(t, x))
         return diffrax.diffeqsolve(
-            term, solver, *jnp.asarray([0, self.num_steps], dtype), first, x.astype(dtype), self,
+            term, solver, *jnp.asarray([0, self.num_steps, 1], dtype), x.astype(dtype), self,
             stepsize_controller=controller, adjoint=self.adjoint or diffrax.DirectAdjoint(),
             saveat=saveat, max_steps=max_steps,
         ).ys.astype(x.dtype)  # fmt: skip
@@ -243,7 +241,7 @@ class NeuralODE(AbstractBlock):
         if times.ndim != 1:
             raise ValueError(f"ts must be a vector of times, got shape {times.shape}.")
         is_outside = ~jnp.all((times >= 0) & (times <= self.t1))
-        times = eqx.error_if(times, is_outside, f"ts must lie in [0, t1] = [0, {self.t1}].")
+        times = error_if(times, is_outside, f"ts must lie in [0, t1] = [0, {self.t1}].")
         times = jnp.minimum(times / self.step, self.num_steps)
         if self.is_exact_flow:
             return self._diffeqsolve(x, times)
@@ -271,12 +269,12 @@ class NeuralODE(AbstractBlock):
             raise ValueError(message)
         dtype = jnp.result_type(self.bias, jnp.float32)
         block, start = optax.tree.cast(self, dtype), jnp.zeros(self.width, dtype)
-        start = eqx.error_if(start, ~(jax.lax.stop_gradient(block).proved_rate() < 0), message)
+        start = error_if(start, ~(jax.lax.stop_gradient(block).proved_rate() < 0), message)
         # In this unit the tolerance is relative to the drive, as rounding errors are.
         unit = jax.lax.stop_gradient(jnp.max(jnp.abs(block.vector_field(None, start, drive))))
         unit, tolerance = unit + tiny(start) ** 0.5, epsilon(start) ** 0.6
         # The Jacobian is never singular, so a descent on the residual cannot stall short of zero.
-        root = optx.root_find(
+        root: optx.Solution = optx.root_find(
             lambda x, args: args[0].vector_field(None, args[2] * x, args[1]) / args[2],
             optx.LevenbergMarquardt(tolerance, tolerance, norm=norm),
             start,

@@ -6,10 +6,10 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike
+from jaxtyping import Array
 
 
-def per_channel(values: ArrayLike, size: int, name: str, positive: bool) -> tuple[float, ...]:
+def per_channel(values: Any, size: int, name: str, positive: bool) -> tuple[float, ...]:
     array = np.asarray(values, np.float64)
     if array.shape not in ((), (1,), (size,)):
         raise ValueError(f"{name} must be a number or have shape ({size},), got {array.shape}.")
@@ -26,7 +26,7 @@ def as_array(x: Any) -> Any:
         return jnp.asarray(x)
 
 
-def standardised(x: Any, mean: ArrayLike, scale: ArrayLike, dtype: DTypeLike) -> Array:
+def standardised(x: Any, mean: Any, scale: Any, dtype: DTypeLike) -> Array:
     """`(x - mean) / scale` along the last axis, rounded to `dtype` only afterwards."""
     wide = np.float64 if isinstance(x, np.ndarray) else jnp.result_type(x, dtype, jnp.float32)
     mean, scale = (np.array(values, wide, ndmin=x.ndim) for values in (mean, scale))

@@ -31,13 +31,11 @@ def _free_layers(chain: eqx.nn.Sequential, name: str) -> Iterator[str]:
     """Layers with neither a bound nor a constraint. A last `Linear` is a head, which needs none."""
     for index, layer in enumerate(chain.layers):
         try:
-            last = layers_of(layer)[-1:]
+            is_free = any(isinstance(block, Affine) for block in layers_of(layer))
+            is_free &= index < len(chain) - 1
         except TypeError:
-            last = [None]
-        is_head = index == len(chain) - 1
-        if type(layer) is not eqx.nn.Sequential and any(
-            block is None or (isinstance(block, Affine) and not is_head) for block in last
-        ):
+            is_free = True
+        if is_free and type(layer) is not eqx.nn.Sequential:  # which is surveyed by itself
             yield f"{name}.layers[{index}]"
 
 
@@ -63,8 +61,8 @@ def check_parts(tree: PyTree) -> None:
 def check_nodes_fit(tree: PyTree) -> None:
     for name, block in blocks_in(tree):
         for field, node in block.nodes().items():
-            stored = getattr(block, field)
-            if node is not None and jax.tree.structure(node) != jax.tree.structure(stored):
+            stored: Any = jax.tree.structure(getattr(block, field))
+            if node is not None and stored != jax.tree.structure(node):
                 raise ValueError(
                     f"The constraint of {name}.{field} does not describe this block, which needs "
                     f"{node}. Pass the model through project_params."

@@ -1,7 +1,7 @@
 """`Contractive`: the square weight of `σ(Ax + b)`."""
 
 import dataclasses
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -170,5 +170,5 @@ class PickedMatrix(_AbstractContractive):
     """The temporary node around a plain array. Its certificate lives in the optimiser's state."""
 
     matrix: Float[Array, "*stack n n"]
+    certificate: None = eqx.field(static=True)
     constraint: Contraction = eqx.field(static=True)
-    certificate: ClassVar[None] = None

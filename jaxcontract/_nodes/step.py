@@ -18,7 +18,7 @@ from .._status import Status, has_failed, proof_status
 from .abstract import AbstractNode, Options, Proposal
 
 _SLACK_PER_STEP = 1.0  # in lengths of the step, so that the slack vanishes as training settles
-_MAX_SLACK = 0.05
+_MAX_SLACK = 0.005
 
 
 class Memory(NamedTuple):

@@ -83,5 +83,5 @@ def repair_diagonal(task: Task, start: Repaired, state: Iterate, stopping: Stopp
     best = repair(*_wide_centre(problem, state.point))
     cost = distance(best) - problem.distance(state.point.matrix)
     is_costly = state.converged & (cost > 2 * stopping.tolerance(problem, state.point))
-    first = _Retry(best, state, best.proved & ~is_costly)
+    first = _Retry(best, state, state.is_hopeless | (best.proved & ~is_costly))
     return bounded_loop(retry, first, len(_INTERIORS), until=lambda new: new.is_enough).best

@@ -37,6 +37,7 @@ class Iterate(NamedTuple):
     lift: Lift
     point: Point
     converged: Bool[Array, ""]
+    is_hopeless: Bool[Array, ""]  # whether the dual shows that no diagonal is enough
     num_steps: Int[Array, ""]
 
 
@@ -65,7 +66,7 @@ def begin(problem: Problem, point: Point, multiplier: Float[Array, "n n"]) -> It
     block = primal - dual / lift.penalty
     # A whole clip and its multiplier are complementary already. Its diagonal alone is not.
     primal = project_psd(block) if problem.perturbation == "diagonal" else primal
-    return Iterate(block, primal, lift, point, jnp.bool_(False), jnp.int32(0))
+    return Iterate(block, primal, lift, point, jnp.bool_(False), jnp.bool_(False), jnp.int32(0))
 
 
 def blank(problem: Problem, t: Array) -> Iterate:
@@ -73,7 +74,7 @@ def blank(problem: Problem, t: Array) -> Iterate:
     ones = jnp.ones_like(t)
     lift, point = Lift(ones, ones, ones[0]), Point(problem.target, t, problem.least_slack(t))
     block = jnp.eye(2 * len(t), dtype=t.dtype)
-    return Iterate(block, block, lift, point, jnp.bool_(False), jnp.int32(0))
+    return Iterate(block, block, lift, point, jnp.bool_(False), jnp.bool_(False), jnp.int32(0))
 
 
 def residual(problem: Problem, state: Iterate) -> tuple[Float[Array, "2n 2n"], Point]:
@@ -95,6 +96,9 @@ def certificate_to_clip_with(problem: Problem, state: Iterate) -> Float[Array, "
 
 def _rescale(problem: Problem, state: Iterate) -> Iterate:
     old, primal = state.lift, state.primal
+    if problem.perturbation == "diagonal":
+        is_ruled_out = problem.is_ruled_out(old, primal - state.block, state.point.certificate)
+        state = state._replace(is_hopeless=is_ruled_out & (problem.balls.h > 0))
     first, second = map(jax.lax.rsqrt, problem.natural_sizes(state.point))
     limited = lambda new, before: jnp.clip(new, before / 10**0.5, before * 10**0.5)
     lift = Lift(limited(first, old.first), limited(second, old.second), old.penalty)
@@ -118,7 +122,7 @@ def iterate(problem: Problem, state: Iterate, stopping: Stopping) -> Iterate:
     last_step = state.num_steps + stopping.max_steps
 
     def is_running(state: Iterate) -> Array:
-        return ~state.converged & (state.num_steps < last_step)
+        return ~state.converged & ~state.is_hopeless & (state.num_steps < last_step)
 
     def advance(old: _Round, step: Array) -> _Round:
         # A round opens by measuring its gap, which needs no eigendecomposition.

@@ -129,7 +129,7 @@ class GradientFlow(AbstractSolver):
         if constraint.euler_step is not None:
             raise ValueError(
                 "GradientFlow is for the exact flow, so it needs euler_step=None (in a NeuralODE, "
-                "a solver other than Euler's). For Euler steps use Splitting()."
+                "a tolerance). For fixed steps use Splitting()."
             )
 
     def cold_start(self, matrix: Float[Array, "*batch n n"]) -> tuple[Array, Array]:
@@ -223,7 +223,5 @@ class GradientFlow(AbstractSolver):
         )
         _, full, total = violation(matrix + eps * flow.direction, slopes, delta)
         size = norm(restricted(full, task.perturbation)) + tiny(matrix)
-        by_matrix, by_growth = full / size, -total / size / 2
-        return no_derivative, jnp.sum(
-            by_matrix * tangent.matrix
-        ) + by_growth * tangent.balls.max_growth
+        slope = jnp.sum(full * tangent.matrix) - total / 2 * tangent.balls.max_growth
+        return no_derivative, slope / size

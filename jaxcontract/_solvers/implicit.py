@@ -5,14 +5,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
 from .._batching import without_deadlock
-from .._control_flow import bounded_loop, guarded, rarely
+from .._control_flow import bounded_loop, error_if, rarely
 from .._spectral.matrices import finite_or_zero, matmul, norm, sym
 from .._spectral.psd import linearise_psd
 from .._spectral.rounding import epsilon, tiny
@@ -71,8 +70,7 @@ def _solve_consistent(apply: Callable[[Array], Array], rhs: Array, tolerance: fl
 
     start = _Estimate(jnp.zeros_like(rhs), rhs / size)
     end = bounded_loop(refine, start, _MAX_CYCLES, lambda new: ~(norm(new.residual) > tolerance))
-    return guarded(
-        eqx.error_if,
+    return error_if(
         end.x * size,
         jnp.isfinite(size) & ~(norm(end.residual) <= tolerance),
         "The linear solve for the projection's derivative failed. The derivative may not exist "
@@ -89,8 +87,7 @@ def implicit_tangents(
     is_inside = jnp.all(solution.matrix == task.matrix)
     sharper = Stopping(stopping.rtol * _SHARPER, stopping.atol * _SHARPER, 4 * stopping.max_steps)
     state = rarely(~is_inside, lambda start: iterate(problem, start, sharper), solution.state)
-    block = guarded(
-        eqx.error_if,
+    block = error_if(
         state.block,
         ~is_inside & ~state.converged,
         "The projection did not converge, so its derivative would be wrong. Raise max_steps.",

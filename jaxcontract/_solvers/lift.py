@@ -11,12 +11,13 @@ where all four parts grow like `t` and the information is in their differences, 
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from .._balls import CertifiedBalls
 from .._control_flow import bounded_loop
@@ -26,6 +27,7 @@ from .interface import Task
 
 _SHEAR_ABOVE = 0.6  # the min_slope from which the sheared block converges faster
 _NEWTON_STEPS = 40
+_DIAGONAL_WEIGHT = 3e-3  # of a diagonal entry's move, when the diagonal goes first
 
 
 class Point(NamedTuple):
@@ -65,8 +67,27 @@ class Problem(eqx.Module):
         balls = balls.rescaled(unit)
         return cls(matrix / unit, balls, low / unit, high / unit, unit, task.perturbation)
 
+    @property
+    def diagonal_weight(self) -> float:
+        return _DIAGONAL_WEIGHT if self.perturbation == "diagonal first" else 1.0
+
     def distance(self, matrix: Array) -> Float[Array, ""]:
-        return norm(matrix - self.target)
+        change = matrix - self.target
+        return norm(set_diagonal(change, self.diagonal_weight * diagonal(change)))
+
+    def is_ruled_out(self, lift: Lift, dual: Array, t: Array) -> Bool[Array, ""]:
+        """Whether `⟨dual, block⟩ < 0` for every diagonal and `t`, so that no block is `⪰ 0`."""
+        balls, zero = self.balls, jnp.zeros_like(t)
+        pairing = lambda point: jnp.sum(dual * replace(self, interior=0.0).block(lift, point))
+        rest, by = jax.value_and_grad(pairing)(Point(set_diagonal(self.target, 0.0), zero, zero))
+
+        def cost(t: Array) -> Array:
+            # A diagonal entry is within the radius of the ball's centre.
+            entries = jnp.sign(diagonal(by.matrix)) * balls.radius(t) - balls.centre_slope * t
+            gains = diagonal(by.matrix) * entries + by.certificate * t
+            return -jnp.sum(gains + by.slack * self.least_slack(t))
+
+        return rest < cost(_minimise_each(cost, t, self.low, self.high, tiny(t) + zero))
 
     @property
     def shear(self) -> Float[Array, ""]:
@@ -136,7 +157,7 @@ class Problem(eqx.Module):
         (upper_slope, lower_slope), shear = self._slopes(), self.shear
         pp, qq, qp = lift.first**2, lift.second**2, 2**0.5 * lift.first * lift.second
         zero = jnp.zeros_like(pp)
-        weight = zero + jax.lax.rsqrt(lift.penalty)
+        weight = zero + self.diagonal_weight * jax.lax.rsqrt(lift.penalty)
         by_b = jnp.stack([weight, -2 * shear * pp, qp, zero])
         by_t = jnp.stack([zero, upper_slope * pp, lower_slope * qp, qq])
         by_u = jnp.stack([zero, -(shear**2) * pp, shear * qp, -qq])

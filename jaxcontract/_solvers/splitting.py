@@ -1,6 +1,5 @@
 """`Splitting`: the nearest matrix that has a certificate."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import equinox as eqx
@@ -10,7 +9,7 @@ from jaxtyping import Array, Bool, Float
 from .._checks import as_count, as_number
 from .._control_flow import bounded_loop, rarely
 from .._spectral.clip import clip
-from .._spectral.matrices import norm, set_diagonal
+from .._spectral.matrices import norm
 from .._status import Status
 from .best_certificate import best_certificate
 from .diagonal_repair import Repaired, repair_diagonal
@@ -29,14 +28,6 @@ class _Phase(NamedTuple):
     t: Float[Array, " n"]  # to start from
     is_fresh: Bool[Array, ""]  # whether `t` is still to be tried
     is_inside: Bool[Array, ""]  # whether it proves the target
-
-
-def _is_out_of_reach(task: Task) -> Array:
-    """Whether a row or column is longer than `ρ/h` even without its diagonal entry."""
-    balls = task.balls
-    squares = set_diagonal(balls.h * task.matrix, 0.0) ** 2
-    longest = jnp.maximum(jnp.max(jnp.sum(squares, axis=0)), jnp.max(jnp.sum(squares, axis=1)))
-    return longest > balls.alpha**2 + balls.h * balls.max_growth
 
 
 def _converge(problem: Problem, t: Array, stopping: Stopping, is_warm: bool) -> _Phase:
@@ -64,7 +55,7 @@ def _converge(problem: Problem, t: Array, stopping: Stopping, is_warm: bool) -> 
         distance = problem.distance(state.point.matrix)
         is_slow = ~state.converged & (distance < _NEAR * norm(target)) & (not is_warm)
         is_near = is_slow | (distance < 10 * stopping.tolerance(problem, state.point))
-        is_fresh = (step == 0) & ~is_inside & is_near
+        is_fresh = (step == 0) & ~is_inside & ~state.is_hopeless & is_near
         best_t = lambda _: best_certificate(target, balls, problem.low, problem.high).certificate
         return _Phase(state, rarely(is_fresh, best_t, t), is_fresh, is_inside)
 
@@ -111,9 +102,6 @@ class Splitting(AbstractSolver):
             # A certificate of another matrix or constraint is a worse start than none.
             is_near = jnp.max(jnp.abs(problem.balls.at(t).normalise(problem.target))) < 1.5
             t = rarely(~is_near, lambda _: scalar_certificate(problem), t)
-        is_hopeless = is_diagonal & _is_out_of_reach(task)
-        # With a zero target there is nothing to iterate on, and the repair below still fails.
-        problem = replace(problem, target=jnp.where(is_hopeless, 0, problem.target))
         state, t, _, is_inside = _converge(problem, t, self._stopping, is_warm=guess is not None)
         if guess is not None:  # in another unit, rounding can fail a proof that only just holds
             t, is_inside = jnp.where(is_proved, guess / unit, t), is_inside | is_proved

@@ -88,7 +88,7 @@ class Selection:
     def _wrap(self, leaf: Any) -> Any:
         if not eqx.is_array(leaf):
             return leaf
-        return PickedMatrix(leaf.mT if self.layout == "x@A" else leaf, self.constraint)
+        return PickedMatrix(leaf.mT if self.layout == "x@A" else leaf, None, self.constraint)
 
     def find(self, params: PyTree) -> Found:
         paths, structure = jax.tree.flatten_with_path(

@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from ..._checks import as_count
+from ..._control_flow import bounded_loop, error_if
 from ..._spectral.matrices import norm as length
 from ..._spectral.rounding import tiny
 
@@ -17,53 +20,69 @@ Model = Callable[[Array], Float[Array, " classes"]]
 Range = tuple[float, float] | None
 
 
-def _rivalry(model: Model, x: Array, label: ArrayLike) -> tuple[Array, Array]:
-    """The log-odds against the label, and whether the model is fooled.
+class _Visit(NamedTuple):
+    point: Array
+    odds: Float[Array, ""]  # the log-odds against the label
+    is_fooled: Bool[Array, ""]
 
-    Cross-entropy is an increasing function of it, so their gradients point the same way. But the
-    gradient of cross-entropy underflows on a confident model, which would pass for robustness.
+
+class _Ascent(NamedTuple):
+    point: Array
+    best: _Visit
+
+
+def _visit(model: Model, point: Array, label: ArrayLike) -> tuple[Array, _Visit]:
+    """The gradient of the log-odds, and what the model says at this point.
+
+    Cross-entropy is an increasing function of them, so the gradients point the same way. But that
+    of cross-entropy underflows on a confident model, which would pass for robustness.
     """
-    logits = model(x)
-    is_label = jnp.arange(len(logits), dtype=jnp.int32) == jnp.asarray(label, jnp.int32)
-    odds = jax.nn.logsumexp(jnp.where(is_label, -jnp.inf, logits)) - logits[label]
-    return odds, ~is_label[jnp.argmax(logits)]
+
+    def odds(point: Array) -> tuple[Array, _Visit]:
+        logits = model(point)
+        is_label = jnp.arange(len(logits), dtype=jnp.int32) == jnp.asarray(label, jnp.int32)
+        value = jax.nn.logsumexp(jnp.where(is_label, -jnp.inf, logits)) - logits[label]
+        return value, _Visit(point, value, ~is_label[jnp.argmax(logits)])
+
+    return jax.grad(odds, has_aux=True)(point)
 
 
-def _steepest(gradient: Array, norm: float) -> Array:
-    if norm not in (2, math.inf):
-        raise ValueError(f"norm must be 2 or inf, got {norm!r}.")
-    return gradient / (length(gradient) + tiny(gradient)) if norm == 2 else jnp.sign(gradient)
+class _Region(eqx.Module):
+    """Where an attack may go."""
 
+    x: Any = eqx.field(converter=jnp.asarray)
+    size: Any = eqx.field(converter=jnp.asarray)
+    norm: float = eqx.field(static=True)
+    input_range: Range = eqx.field(static=True)
 
-def _checked(x: Array, size: Array, input_range: Range) -> Array:
-    if not jnp.issubdtype(x.dtype, jnp.floating):
-        raise TypeError(f"x must be floating-point, such as pixels / 255, but it is {x.dtype}.")
-    x = eqx.error_if(x, ~(size >= 0), "The attack's size must not be negative.")
-    if input_range is None:
-        return x
-    # Clipping such an input would move it further than the attack may.
-    is_outside = jnp.any((x < input_range[0]) | (x > input_range[1]))
-    return eqx.error_if(
-        x, is_outside, f"x lies outside input_range={input_range}. Pass its range, or None."
-    )
+    def checked(self) -> "_Region":
+        x, (low, high) = self.x, self.input_range or (-math.inf, math.inf)
+        if self.norm not in (2, math.inf):
+            raise ValueError(f"norm must be 2 or inf, got {self.norm!r}.")
+        if not jnp.issubdtype(x.dtype, jnp.floating):
+            raise TypeError(f"x must be floating-point, such as pixels / 255, but it is {x.dtype}.")
+        x = error_if(x, ~(self.size >= 0), "The attack's size must not be negative.")
+        # Clipping such an input would move it further than the attack may.
+        message = f"x lies outside input_range={self.input_range}. Pass its range, or None."
+        return replace(self, x=error_if(x, jnp.any((x < low) | (x > high)), message))
 
-
-def _confined(point: Array, x: Array, size: Array, norm: float, input_range: Range) -> Array:
-    change = point - x
-    if norm == 2:
-        change = optax.projections.projection_l2_ball(change, size + 2 * tiny(x) ** 0.5)
-    else:
-        change = optax.projections.projection_linf_ball(change, size)
-    return x + change if input_range is None else jnp.clip(x + change, *input_range)
+    def step(self, point: Array, direction: Array, stride: Array) -> Array:
+        """The steepest step of this length along `direction`, brought back inside."""
+        if self.norm == 2:
+            change = point - self.x + stride * direction / (length(direction) + tiny(point))
+            change = optax.projections.projection_l2_ball(
+                change, self.size + 2 * tiny(point) ** 0.5
+            )
+        else:
+            change = point - self.x + stride * jnp.sign(direction)
+            change = optax.projections.projection_linf_ball(change, self.size)
+        return jnp.clip(self.x + change, *self.input_range or (None, None))
 
 
 @eqx.filter_jit
-def _fgsm(
-    model: Model, x: Array, label: Array, size: Array, norm: float, input_range: Range
-) -> Array:
-    x = _checked(x, size, input_range)
-    gradient, _ = jax.grad(_rivalry, argnums=1, has_aux=True)(model, x, label)
-    return _confined(x + size * _steepest(gradient, norm), x, size, norm, input_range)
+def _fgsm(model: Model, region: _Region, label: Array) -> Array:
+    region = region.checked()
+    return region.step(region.x, _visit(model, region.x, label)[0], region.size)
 
 
 def fgsm(
@@ -85,46 +104,32 @@ def fgsm(
         norm: `jnp.inf` or `2`.
         input_range: What the result is clipped to, or `None`.
     """
-    return _fgsm(model, jnp.asarray(x), jnp.asarray(label), jnp.asarray(size), norm, input_range)
+    return _fgsm(model, _Region(x, size, norm, input_range), jnp.asarray(label))
 
 
 @eqx.filter_jit
 def _pgd(
-    model: Model,
-    x: Array,
-    label: Array,
-    size: Array,
-    key: Array,
-    norm: float,
-    input_range: Range,
-    counts: tuple[int, int],
+    model: Model, region: _Region, label: Array, key: Array, num_steps: int, restarts: int
 ) -> Array:
-    x, (num_steps, restarts) = _checked(x, size, input_range), counts
+    region = region.checked()
+    x, (low, high) = region.x, region.input_range or (-math.inf, math.inf)
 
-    def step(carry: tuple, stride: Array) -> tuple[tuple, None]:
-        point, best = carry
-        (odds, fooled), gradient = jax.value_and_grad(_rivalry, 1, has_aux=True)(
-            model, point, label
-        )
-        is_better = jnp.where(fooled == best[2], odds > best[1], fooled)
-        if input_range is not None:  # an ℓ₂ step should not be spent on entries that cannot move
-            gradient = jnp.where(
-                jnp.where(gradient > 0, point < input_range[1], point > input_range[0]), gradient, 0
-            )
-        moved = _confined(point + stride * _steepest(gradient, norm), x, size, norm, input_range)
-        return (moved, optax.tree.where(is_better, (point, odds, fooled), best)), None
+    def step(ascent: _Ascent, count: Array) -> _Ascent:
+        point, best = ascent
+        gradient, new = _visit(model, point, label)
+        is_better = jnp.where(new.is_fooled == best.is_fooled, new.odds > best.odds, new.is_fooled)
+        # An ℓ₂ step should not be spent on entries that cannot move.
+        gradient = jnp.where(jnp.where(gradient > 0, point < high, point > low), gradient, 0)
+        # Strides fall from the whole size to 0, and the last pass only scores the last point.
+        stride = region.size * (1 - count.astype(x.dtype) / num_steps) ** 2
+        return _Ascent(region.step(point, gradient, stride), optax.tree.where(is_better, new, best))
 
-    # Strides fall from the whole size to 0, and the last pass only scores the last point.
-    strides = size * jnp.linspace(1, 0, num_steps + 1, dtype=x.dtype) ** 2
-
-    def restart(best: tuple, index: Array) -> tuple[tuple, None]:
+    def restart(best: _Visit, index: Array) -> _Visit:
         noise = jax.random.uniform(jax.random.fold_in(key, index), x.shape, x.dtype, -1, 1)
-        noise = _steepest(noise, norm) if norm == 2 else noise
-        start = _confined(x + jnp.where(index == 0, 0, size * noise), x, size, norm, input_range)
-        return jax.lax.scan(step, (start, best), strides)[0][1], None
+        stride = jnp.where(index == 0, 0, region.size * (1 if region.norm == 2 else jnp.abs(noise)))
+        return bounded_loop(step, _Ascent(region.step(x, noise, stride), best), num_steps + 1).best
 
-    worst = (x, jnp.array(-jnp.inf, jax.eval_shape(model, x).dtype), jnp.bool_(False))
-    return jax.lax.scan(restart, worst, jnp.arange(restarts))[0][0]
+    return jax.lax.stop_gradient(bounded_loop(restart, _visit(model, x, label)[1], restarts).point)
 
 
 def pgd(
@@ -157,6 +162,4 @@ def pgd(
     """
     counts = as_count(num_steps, "num_steps"), as_count(restarts, "restarts")
     key = jax.random.key(0) if key is None else key
-    return _pgd(
-        model, jnp.asarray(x), jnp.asarray(label), jnp.asarray(size), key, norm, input_range, counts
-    )
+    return _pgd(model, _Region(x, size, norm, input_range), jnp.asarray(label), key, *counts)
