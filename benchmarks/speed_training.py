@@ -95,25 +95,26 @@ class Run:
         return self.carry
 
 
-def step_rows(stretch, width: int, scanned: bool) -> None:
-    rounds = 4 if width > 64 and ON_CPU else 15 if scanned else 7
-    runs = {variant: Run(variant, width, stretch, scanned) for variant in VARIANTS}
+def step_rows(stretch, variants: tuple[str, ...], width: int, scanned: bool) -> None:
+    rounds = 4 if width > 256 and ON_CPU else 15
+    runs = {variant: Run(variant, width, stretch, scanned) for variant in variants}
     times = interleaved(runs, rounds)
     for variant, run in runs.items():
         assert variant == "plain" or run.verify(run.carry[0])
         active = np.mean(np.asarray(run.distances) > 0)
         slow = optax.tree.get(run.carry[1], "slow_steps", 0) / (STEPS * (rounds + 1))
-        ratio = np.median(times[variant] / times["plain"])
+        ratios = [f"{np.median((times[variant] / times['plain'])[:end]):.2f}" for end in (None, 4)]
         time = duration(np.median(times[variant]) / STEPS)
         loop = "scan" if scanned else "Python"
-        row(variant, width, loop, time, f"{ratio:.2f}", f"{active:.0%}", f"{slow:.1%}")
+        row(variant, width, loop, time, *ratios, f"{active:.0%}", f"{slow:.1%}")
 
 
 def steps(data: str | None) -> None:
-    header("step", "n", "loop", "time", "× plain", "steps that moved a weight", "slow path")
+    header("step", "n", "loop", "time", "× plain", "up to step 500", "clipped", "slow path")
     stretch = batches(data)
     for width, scanned in [(64, True), (64, False), (256, True)]:
-        step_rows(stretch, width, scanned)
+        step_rows(stretch, VARIANTS, width, scanned)
+    step_rows(stretch, VARIANTS[:2], 1024, True)
 
 
 def first_calls(data: str | None) -> None:
@@ -124,49 +125,6 @@ def first_calls(data: str | None) -> None:
     }
     for variant, time in times.items():
         row(variant, duration(time), f"{time / times['plain']:.1f}")
-
-
-def _by_eigh(x: jax.Array, push: jax.Array) -> jax.Array:
-    x, product = x + 3e-4 * push, functools.partial(jnp.matmul, precision="highest")
-    values, vectors = jnp.linalg.eigh(product(x.T, x))
-    return product(x, product(vectors * jax.lax.rsqrt(jnp.maximum(values, 1)), vectors.T))
-
-
-def _tracked(carry: tuple, push: jax.Array) -> tuple:
-    update = jc.Contractive(1e-3 * push, carry[0].certificate, EULER)
-    updates, state = jc.keep_contractive().update(update, carry[1], carry[0])
-    return optax.apply_updates(carry[0], updates), state
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _repeat(step, start, pushes: jax.Array):
-    return jax.lax.scan(lambda carry, push: (step(carry, push), None), start, pushes)[0]
-
-
-def projection_row(n: int) -> None:
-    rng, length = np.random.default_rng(0), max(2 if ON_CPU else 8, 4096 // n)
-    outward = rng.normal(size=(n, n)).astype(np.float32)
-    pushes = jnp.asarray(outward + rng.normal(size=(length, n, n)), jnp.float32) / 2**0.5
-    start = jc.NeuralODE(n, key=jax.random.key(0)).weight
-    weight = jc.project_params(
-        jc.Contractive(start.matrix + outward / n**0.5, start.certificate, EULER)
-    )
-    starts = {_tracked: (weight, jc.keep_contractive().init(weight)), _by_eigh: outward / n**0.5}
-    calls = {
-        step.__name__: functools.partial(_repeat, step, jax.device_put(start), pushes)
-        for step, start in starts.items()
-    }
-    times, (last, state) = interleaved(calls, 5), calls["_tracked"]()
-    assert jc.verify_params(last) and state.distance > 0 and state.slow_steps == 0
-    ratio = np.median(times["_by_eigh"] / times["_tracked"])
-    cells = (duration(np.median(time) / length) for time in times.values())
-    row(f"n = {n}", *cells, f"{ratio:.1f}")
-
-
-def per_step_projection(data: str | None) -> None:
-    header("per-step projection with its check", "time", "one clip by eigh", "× faster")
-    for n in (64, 256, 1024) if ON_CPU else (64, 100, 256, 512, 1024, 2048):
-        projection_row(n)
 
 
 if __name__ == "__main__":

@@ -59,11 +59,20 @@ def bounded_loop(
     return while_loop(is_running, count, _Counted(state, jnp.int32(0))).state
 
 
-def rarely(condition: Array, branch: Callable[[_Tree], _Tree], value: _Tree) -> _Tree:
+@jax.custom_batching.custom_vmap
+def _anywhere_in_batch(condition: Array) -> Array:
+    return condition
+
+
+_anywhere_in_batch.def_vmap(lambda _, __, batch: (_anywhere_in_batch(jnp.any(batch)), False))
+
+
+def rarely(condition: ArrayLike, branch: Callable[[_Tree], _Tree], value: _Tree) -> _Tree:
     """`branch(value) if condition else value`. Unlike `lax.cond`, it still skips under `vmap`."""
-    once = lambda loop: _Counted(branch(loop.state), loop.step + 1)
-    start = _Counted(value, jnp.where(condition, jnp.int32(0), 1))
-    return while_loop(lambda loop: loop.step == 0, once, start).state
+    condition, value = vary_together((jnp.asarray(condition), value))
+    take, skip = lambda: vary_together((value, branch(value)))[1], lambda: value
+    each = lambda: jax.lax.cond(condition, take, skip)
+    return jax.lax.cond(_anywhere_in_batch(condition), each, skip)
 
 
 class _Bisection(NamedTuple):

@@ -137,6 +137,15 @@ def test_train_names_the_missing_extra(command, monkeypatch):
     assert "[experiments]" in command("train")[2]
 
 
+def test_the_command_keeps_its_compiled_programs(python, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR", raising=False)
+    np.save(tmp_path / "a.npy", -5 * np.eye(2))
+    program = "from jaxcontract._command import main; raise SystemExit(main())"
+    result = python(program, "check", tmp_path / "a.npy", *FLOW_FLAGS)
+    assert result.returncode == 0 and any((tmp_path / "jaxcontract").glob("*-cache"))
+
+
 def test_every_recipe_can_be_named():
     assert all(
         make_parser().parse_args(["train", "--recipe", name]).recipe == name for name in RECIPES

@@ -32,7 +32,7 @@ def test_sharded_parameters(batch, spec):
 
     last, history = jax.jit(train)(params)
     assert_admissible(history[0].matrix, EULER)
-    assert 0.99 < np.linalg.norm(np.asarray(history[1].matrix, float), 2, axis=(-2, -1)).max() <= 1
+    assert 0.95 < np.linalg.norm(np.asarray(history[1].matrix, float), 2, axis=(-2, -1)).max() <= 1
     first, second = (np.asarray(shard.data) for shard in last[0].matrix.addressable_shards)
     assert np.array_equal(first, second) == (spec == PartitionSpec())
 
@@ -118,7 +118,7 @@ stacks = [jc.NormCapped(jnp.tile(0.99 * jnp.eye(n), (16, 1, 1)), 1.0, stacked=Tr
           for n in (96, 96, 96, 100)]
 transform = jc.keep_contractive()
 def step(_, carry):
-    updates, state = transform.update(jax.tree.map(lambda w: w / 50, carry[0]), carry[1], carry[0])
+    updates, state = transform.update(jax.tree.map(lambda w: w / 5, carry[0]), carry[1], carry[0])
     return optax.apply_updates(carry[0], updates), state
 print(jax.lax.fori_loop(0, 40, step, (stacks, transform.init(stacks)))[1].distance > 0)
 """

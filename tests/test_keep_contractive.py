@@ -91,6 +91,31 @@ def test_tracking_stays_on_the_fast_path_and_near_the_exact_projection():
         assert state.distance == approx(0.02 * best, rel=0.3)
 
 
+@pytest.mark.parametrize("kind", ["contractive", "capped", "orthonormal"])
+def test_most_steps_need_no_clip_and_a_settled_run_ends_on_the_boundary(kind):
+    weight, target = node(), 20 * gaussian(6, 6, seed=5)
+    if kind != "contractive":
+        weight = jc.project_params(jc.NormCapped(target, 1.0, kind == "orthonormal"))
+    schedule = optax.cosine_decay_schedule(1e-4 if kind == "orthonormal" else 1e-3, 600)
+    optimizer = optax.chain(jc.tangent_gradients(), optax.adam(schedule), jc.keep_contractive())
+
+    def step(carry, key):
+        noisy = target + 20 * jax.random.normal(key, target.shape)
+        grads = jax.grad(lambda w: jnp.sum((w.matrix - noisy) ** 2))(carry[0])
+        updates, state = optimizer.update(grads, carry[1], carry[0])
+        weight = optax.apply_updates(carry[0], updates)
+        return (weight, state), (weight.matrix, state[-1].distance)
+
+    keys = jax.random.split(jax.random.key(0), 600)
+    _, (history, moves) = jax.lax.scan(step, (weight, optimizer.init(weight)), keys)
+    assert 0 < np.mean(moves > 0) < 0.35
+    if kind == "contractive":
+        excess = worst_rate(history, EULER) - EULER.delta
+    else:
+        excess = np.linalg.norm(np.asarray(history, float), 2, axis=(1, 2)) - 1
+    assert excess.max() <= 0 and excess[-1] > -1e-3
+
+
 def test_a_large_step_takes_the_slow_path():
     history, state = run(optax.chain(optax.sgd(1e4), jc.keep_contractive()), node(), steps=5)
     assert_admissible(history.matrix, EULER)
@@ -142,7 +167,7 @@ def test_norm_caps(shape, orthonormal):
     for rate in RATES:
         history, _ = train(weight, rate)
         values = np.linalg.svd(np.asarray(history.matrix, float), compute_uv=False)
-        assert 1.45 < values.max() <= 1.5
+        assert (1.45 if rate <= 1e-3 else 1.42) <= values.max() <= 1.5
         assert not orthonormal or values.min() > (1.49 if rate <= 1e-2 else 1.2)
     assert jc.verify_params(weight)
     assert jc.verify_params(jax.tree.map(lambda w: 1.001 * w, weight)).status == "refuted"

@@ -1,18 +1,34 @@
 """The `jaxcontract` command. JAX is imported only once the arguments have been parsed."""
 
+import contextlib
 import importlib
+import os
 import sys
 import traceback
 from collections.abc import Sequence
+from pathlib import Path
 
 from .arguments import make_parser
 
 _BAD_INPUT, _CRASHED, _INTERRUPTED = 2, 4, 130
 
 
+def _keep_compiled_programs() -> None:
+    """Compiling is most of a small job. Settings of the user's own win."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        with contextlib.suppress(OSError):
+            (folder := home / "jaxcontract").mkdir(mode=0o700, parents=True, exist_ok=True)
+            os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
+            os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(2**28))
+            os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command and return its exit status."""
     args = make_parser().parse_args(argv)
+    if "jax" not in sys.modules:  # which reads its settings on import
+        _keep_compiled_programs()
     try:
         return importlib.import_module(f".{args.command}", __name__).run(args)
     except (ValueError, OSError, ModuleNotFoundError, MemoryError) as error:

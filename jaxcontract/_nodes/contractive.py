@@ -20,6 +20,9 @@ from .._status import Status
 from .._verify import Verdict, verify
 from .abstract import AbstractNode, Options, Proposal, Settled
 
+# Times √n. Slack acts as a lower δ, so more is spent only where a clip costs more.
+_MAX_SLACK = 0.002
+
 
 class _Memory(NamedTuple):
     certificate: Array | None  # only for a weight that does not carry its own
@@ -108,30 +111,31 @@ class _AbstractContractive(AbstractNode):
     def settle(self, proposal: Proposal) -> Settled:
         memory, options = proposal.memory, proposal.options
         balls, t = self._balls(options), self._t(memory)
+        slack = jnp.minimum(proposal.slack, _MAX_SLACK * len(t) ** 0.5)
         store = lambda matrix: proposal.store(self._with(matrix, t)).matrix
         task = Task(self.matrix, balls, options.perturbation, t, store, memory.warm)
         # Under the flow with m > 0, a diagonal can always reach the set.
         may_widen = self.constraint.euler_step is not None or self.constraint.min_slope == 0
 
-        def move(kept: Tracked) -> Tracked:
+        def move(kept: Settled) -> Settled:
+            start = Tracked(self.matrix, t, memory.drift, memory.warm, jnp.zeros_like(slack))
             if options.solver is not None:
-                return solve_exactly(options.solver, task, kept, may_widen)
-            old_ball = balls._replace(max_growth=memory.max_growth).at(t)
-            start = old_ball.normalise(proposal.before.matrix)
-            return track(task, kept, start, proposal.slack, may_widen)
+                end = solve_exactly(options.solver, task, start, may_widen)
+            else:
+                old_ball = balls._replace(max_growth=memory.max_growth).at(t)
+                end = track(
+                    task, start, old_ball.normalise(proposal.before.matrix), slack, may_widen
+                )
+            node = proposal.store(self._with(end.matrix, end.certificate))
+            own = kept.memory._replace(drift=end.drift, warm=end.warm)
+            own = own._replace(certificate=end.certificate) if self.certificate is None else own
+            status = Status.where(balls.is_empty(), Status.empty_set, end.status)
+            return Settled(node, end.slack, own, True, end.slow, end.off_diagonal, status)
 
-        kept = Tracked(self.matrix, t, memory.drift, memory.warm, jnp.zeros_like(proposal.slack))
-        end = rarely(~balls.proves(self.matrix, t), move, kept)
-        memory = _Memory(
-            end.certificate if self.certificate is None else None,
-            end.drift,
-            balls.max_growth,
-            jnp.maximum(memory.loosest_growth, balls.max_growth),
-            end.warm,
-        )
-        node = proposal.store(self._with(end.matrix, end.certificate))
-        status = Status.where(balls.is_empty(), Status.empty_set, end.status)
-        return Settled(node, end.slack, memory, end.slow, end.off_diagonal, status)
+        loosest = jnp.maximum(memory.loosest_growth, balls.max_growth)
+        own = memory._replace(max_growth=balls.max_growth, loosest_growth=loosest)
+        kept = Settled(self, jnp.zeros_like(slack), own, moved=False)
+        return rarely(~balls.proves(self.matrix, t), move, kept)
 
     def project(self, options: Options) -> Self:
         nearest = self._nearest(options)

@@ -17,6 +17,8 @@ from .._status import Status, proof_status, raise_on_failure
 from .._verify import Verdict, as_host_matrices
 from .abstract import AbstractNode, Options, Proposal, Settled
 
+_ORTHONORMAL_SLACK = 0.002  # every direction pays for it, and not only the longest
+
 
 class NormCapped(AbstractNode):
     """A matrix of any shape whose spectral norm is kept at most `max_norm`.
@@ -60,18 +62,19 @@ class NormCapped(AbstractNode):
     def settle(self, proposal: Proposal) -> Settled:
         ball, store = NormBall(self.max_norm), lambda x: proposal.store(self._with(x)).matrix
         if self.orthonormal:
-            end = orthonormalise(ball, self.matrix, proposal.length == 0, store)
+            slack = jnp.minimum(proposal.slack, _ORTHONORMAL_SLACK)
+            end = orthonormalise(ball, self.matrix, slack, proposal.length == 0, store)
         else:
-            end = clip_by_products(ball, self.matrix, proposal.length, proposal.slack, store)
+            end = clip_by_products(ball, self.matrix, proposal.length, proposal.slack, store, True)
         status = proof_status(end.proved)
-        return Settled(self._with(end.matrix), end.slack, slow=end.slow, status=status)
+        return Settled(self._with(end.matrix), end.slack, None, end.moved, end.slow, False, status)
 
     @eqx.filter_jit
     def _nearest(self) -> tuple[Array, Status]:
         def of_one(matrix: Array) -> tuple[Array, Status]:
             ball, finite = NormBall(self.max_norm), finite_or_zero(matrix)
             if self.orthonormal:
-                end = orthonormalise(ball, finite, jnp.bool_(False), unrounded)
+                end = orthonormalise(ball, finite, 0.0, False, unrounded)
             else:
                 end = clip(ball, finite)
             status = proof_status(end.proved)

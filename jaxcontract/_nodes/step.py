@@ -17,8 +17,8 @@ from .._control_flow import rarely
 from .._status import Status, has_failed, proof_status
 from .abstract import AbstractNode, Options, Proposal
 
-_SLACK_PER_STEP = 1.0  # in lengths of the step, so that the slack vanishes as training settles
-_MAX_SLACK = 0.005
+_SLACK_PER_STEP = 3.0  # in lengths of the step, so that the slack vanishes as training settles
+_MAX_SLACK = 0.05
 
 
 class Memory(NamedTuple):
@@ -52,48 +52,45 @@ def as_applied(weight: Array, update: Array) -> Array:
     return jnp.where(jnp.isfinite(update), update, jnp.nan)
 
 
-def _differs(array: Array, other: Array) -> Bool[Array, ""]:
-    return jnp.any(array != other)
-
-
 def _step_one(options: Options, node: AbstractNode, update: AbstractNode, memory: Memory) -> Step:
     update = jax.tree.map(as_applied, node, node.accepted(update))
     after = optax.tree.add(node, update)
     anchor = jax.tree.unflatten(jax.tree.structure(node), memory.anchor)
-    may_have_changed = ~(node.distance(anchor, memory.own, options) <= jnp.maximum(memory.slack, 0))
-    is_covered = after.distance(anchor, memory.own, options) <= memory.slack
+    is_covered = lambda other: other.distance(anchor, memory.own, options) <= memory.slack
     no, dtype = jnp.bool_(False), memory.slack.dtype
 
+    def recheck(unchanged: tuple) -> tuple[Array, Any]:
+        is_same = jnp.array(jax.tree.leaves(jax.tree.map(jnp.array_equal, node, anchor))).all()
+        return rarely(~is_same, lambda _: node.recheck(memory.own), unchanged)
+
     def settle(kept: Step) -> Step:
-        is_finite = jnp.isfinite(optax.tree.norm(after))
-        differs = jnp.any(jnp.array(jax.tree.leaves(jax.tree.map(_differs, node, anchor))))
-        recheck = lambda _: node.recheck(memory.own)
-        was_sound, own = rarely(may_have_changed & differs & is_finite, recheck, (~no, memory.own))
+        was_sound, own = rarely(~is_covered(node), recheck, (~no, memory.own))
         length = after.distance(node, own, options)
         slack = jnp.where(length < jnp.inf, jnp.minimum(_SLACK_PER_STEP * length, _MAX_SLACK), 0)
-        proposal = Proposal(node, after, length, slack, own, options)
-        end = after.settle(proposal)
+        end = after.settle(Proposal(node, after, length, slack, own, options))
 
         status = Status.where(has_failed(end.status), end.status, proof_status(end.slack >= 0))
         status = Status.where(was_sound, status, Status.changed_after_proof)
-        change = lambda new, old, ended, given: jnp.where(new == ended, given, new - old)
-        settled = Step(
-            jax.tree.map(change, end.node, node, after, kept.update),
-            Memory(jax.tree.leaves(end.node), jnp.asarray(end.slack, dtype), end.memory),
-            optax.tree.norm(optax.tree.sub(node.accepted(end.node), node.accepted(after))),
-            jnp.asarray(end.slow),
-            jnp.asarray(end.off_diagonal),
-            status,
-        )
-        # A step that is not finite, or not proved, shows as NaN and leaves the memory alone.
-        failed = kept._replace(
-            update=optax.tree.full_like(update, jnp.nan),
-            status=Status.where(is_finite, status, Status.successful),
-        )
-        return optax.tree.where(is_finite & ~has_failed(status), settled, failed)
+        anchored = Memory(jax.tree.leaves(end.node), jnp.asarray(end.slack, dtype), end.memory)
+        flags = jnp.asarray(end.slow), jnp.asarray(end.off_diagonal)
+
+        def redirect(step: Step) -> Step:
+            change = lambda new, old, ended, given: jnp.where(new == ended, given, new - old)
+            return step._replace(
+                update=jax.tree.map(change, end.node, node, after, update),
+                distance=optax.tree.norm(node.accepted(optax.tree.sub(end.node, after))),
+            )
+
+        def fail(_: Step) -> Step:
+            # It shows as NaN and leaves the memory alone. A NaN that came in is no error of ours.
+            cause = Status.where(jnp.isfinite(optax.tree.norm(after)), status, Status.successful)
+            return kept._replace(update=optax.tree.full_like(update, jnp.nan), status=cause)
+
+        settled = rarely(end.moved, redirect, Step(update, anchored, kept.distance, *flags, status))
+        return rarely(has_failed(status), fail, settled)
 
     kept = Step(update, memory, jnp.zeros((), dtype), no, no, Status.successful)
-    return rarely(may_have_changed | ~is_covered, settle, kept)
+    return rarely(~is_covered(after), settle, kept)
 
 
 @eqx.filter_jit

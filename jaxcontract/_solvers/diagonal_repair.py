@@ -14,7 +14,7 @@ from .._spectral.matrices import diagonal, norm, set_diagonal
 from .._spectral.rounding import epsilon
 from .douglas_rachford import Iterate, Stopping, iterate
 from .interface import Task
-from .lift import Point, Problem
+from .lift import Problem
 
 _BISECTIONS = 9
 _SMALLEST_FRACTION = 2.0**-4  # times eps: a smaller move would not change the stored matrix
@@ -33,23 +33,25 @@ class _Retry(NamedTuple):
     is_enough: Bool[Array, ""]
 
 
-def _wide_centre(problem: Problem, point: Point) -> tuple[Array, Array]:
+def wide_centre(task: Task, start: Repaired) -> tuple[Array, Array]:
     """The centre's diagonal and the certificate of a ball that holds the off-diagonal part.
 
     For the flow such a ball always exists, and a move towards it is about `B - cτI` with `t + τ`.
     For Euler steps the widest ball may be too narrow.
     """
-    balls, (matrix, t, _) = problem.balls, point
+    problem = Problem.of(task)
+    balls, matrix, t = problem.balls, start.matrix / problem.unit, start.certificate / problem.unit
     size = 2 * norm(matrix)
     wide = 2 * jnp.max(t) + balls.certificate_for_radius(size)
     wide = jnp.minimum(wide, balls.widest_certificate(matrix)) * jnp.ones_like(t)
     # As m → 1 the flow's centre runs off to infinity, while a shift by the norm is enough.
     is_half_space = (balls.h == 0) & (balls.m > 0.99)
-    centre = -balls.centre_slope * wide
-    return jnp.where(is_half_space, jnp.minimum(balls.max_growth, 0) - size, centre), wide
+    shift = jnp.minimum(balls.max_growth, 0) - size
+    centre = jnp.where(is_half_space, shift, -balls.centre_slope * wide)
+    return centre * problem.unit, wide * problem.unit
 
 
-def _towards(task: Task, start: Repaired, end: Array, end_t: Array) -> Repaired:
+def towards(task: Task, start: Repaired, end: Array, end_t: Array) -> Repaired:
     """Move `(diag B, t)` in a line towards `(end, end_t)`, just until `t` proves `B`.
 
     The certified pairs are a convex set, so this succeeds whenever the far end is certified.
@@ -69,18 +71,18 @@ def _towards(task: Task, start: Repaired, end: Array, end_t: Array) -> Repaired:
 def repair_diagonal(task: Task, start: Repaired, state: Iterate, stopping: Stopping) -> Repaired:
     """Repair towards a wide ball; if that fails or costs much, towards a nearer inner point."""
     problem = Problem.of(task)
-    repair = lambda end, end_t: _towards(task, start, end * problem.unit, end_t * problem.unit)
     distance = lambda repaired: problem.distance(repaired.matrix / problem.unit)
 
     def retry(old: _Retry, step: Array) -> _Retry:
         tighter = replace(problem, interior=jnp.asarray(_INTERIORS, problem.unit.dtype)[step])
         inner = iterate(tighter, old.inner, stopping)
-        trial = repair(diagonal(inner.point.matrix), inner.point.certificate)
+        end, end_t, _ = optax.tree.scale(problem.unit, inner.point)
+        trial = towards(task, start, diagonal(end), end_t)
         is_better = trial.proved & (~old.best.proved | (distance(trial) < distance(old.best)))
         best = optax.tree.where(is_better, trial, old.best)
         return _Retry(best, inner, best.proved)
 
-    best = repair(*_wide_centre(problem, state.point))
+    best = towards(task, start, *wide_centre(task, start))
     cost = distance(best) - problem.distance(state.point.matrix)
     is_costly = state.converged & (cost > 2 * stopping.tolerance(problem, state.point))
     first = _Retry(best, state, state.is_hopeless | (best.proved & ~is_costly))

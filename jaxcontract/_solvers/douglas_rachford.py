@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from .._control_flow import bounded_loop, rarely, while_loop
 from .._spectral.matrices import norm, scale
 from .._spectral.psd import project_psd
-from .._spectral.rounding import epsilon, tiny
+from .._spectral.rounding import epsilon, rounding, tiny
 from .anderson import Anderson
 from .lift import Lift, Point, Problem
 
@@ -97,7 +97,8 @@ def certificate_to_clip_with(problem: Problem, state: Iterate) -> Float[Array, "
 def _rescale(problem: Problem, state: Iterate) -> Iterate:
     old, primal = state.lift, state.primal
     if problem.perturbation == "diagonal":
-        is_ruled_out = problem.is_ruled_out(old, primal - state.block, state.point.certificate)
+        pairing = problem.largest_pairing(old, primal - state.block, state.point.certificate)
+        is_ruled_out = pairing < -rounding(primal) * norm(state.block) ** 2
         state = state._replace(is_hopeless=is_ruled_out & (problem.balls.h > 0))
     first, second = map(jax.lax.rsqrt, problem.natural_sizes(state.point))
     limited = lambda new, before: jnp.clip(new, before / 10**0.5, before * 10**0.5)

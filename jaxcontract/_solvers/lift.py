@@ -17,7 +17,7 @@ from typing import NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from .._balls import CertifiedBalls
 from .._control_flow import bounded_loop
@@ -75,8 +75,8 @@ class Problem(eqx.Module):
         change = matrix - self.target
         return norm(set_diagonal(change, self.diagonal_weight * diagonal(change)))
 
-    def is_ruled_out(self, lift: Lift, dual: Array, t: Array) -> Bool[Array, ""]:
-        """Whether `⟨dual, block⟩ < 0` for every diagonal and `t`, so that no block is `⪰ 0`."""
+    def largest_pairing(self, lift: Lift, dual: Array, t: Array) -> Float[Array, ""]:
+        """The most that any diagonal and `t` make `⟨dual, block⟩`. If negative, none is enough."""
         balls, zero = self.balls, jnp.zeros_like(t)
         pairing = lambda point: jnp.sum(dual * replace(self, interior=0.0).block(lift, point))
         rest, by = jax.value_and_grad(pairing)(Point(set_diagonal(self.target, 0.0), zero, zero))
@@ -87,7 +87,7 @@ class Problem(eqx.Module):
             gains = diagonal(by.matrix) * entries + by.certificate * t
             return -jnp.sum(gains + by.slack * self.least_slack(t))
 
-        return rest < cost(_minimise_each(cost, t, self.low, self.high, tiny(t) + zero))
+        return rest - cost(_minimise_each(cost, t, self.low, self.high, tiny(t) + zero))
 
     @property
     def shear(self) -> Float[Array, ""]:

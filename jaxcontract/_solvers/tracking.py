@@ -17,11 +17,12 @@ from .._spectral.clip import clip_by_products, excess_part
 from .._spectral.matrices import add_diagonal, diagonal, matmul, norm
 from .._spectral.rounding import tiny
 from .._status import Status, has_failed, proof_status
+from .diagonal_repair import Repaired, towards, wide_centre
 from .interface import AbstractSolver, Task
 from .splitting import Splitting
 
-_LONGEST_DRIFT = 0.05  # in one step, of the distance to the nearer end of the range of t
-_GAIN_UP, _GAIN_DOWN = 1.05, 0.7
+_LONGEST_DRIFT = 0.1  # in one step, of the distance to the nearer end of the range of t
+_GAIN_UP, _GAIN_DOWN = 1.2, 0.7
 _MOMENTUM = 0.8  # the gain is limited by the stiffest direction of t; this speeds up the rest
 _DIAGONAL_STEPS = 10
 
@@ -161,9 +162,16 @@ def track(task: Task, state: Tracked, start: Array, slack: Array, may_widen: boo
             certificate=found.certificate,
             drift=state.drift.follow(found.slope),
         )
-        exact = lambda state: solve_exactly(Splitting(), task, state._replace(slow=True), may_widen)
-        return rarely(~found.proved, exact, state)
-    end = clip_by_products(ball, matrix, reach, slack, task.store)
+
+        def slow(state: Tracked) -> Tracked:
+            if may_widen:
+                return solve_exactly(Splitting(), task, state, may_widen)
+            start = Repaired(matrix, t, found.proved)
+            moved, new_t, proved = towards(task, start, *wide_centre(task, start))
+            return state._replace(matrix=moved, certificate=new_t, status=proof_status(proved))
+
+        return rarely(~found.proved, slow, state._replace(slow=~found.proved))
+    end = clip_by_products(ball, matrix, reach, slack, task.store, may_stay=False)
     # For the displacement as the Frobenius norm measures it, in units of the ball's mean radius.
     unit = jnp.mean(ball.left * ball.right)
     normal = ball.unscale((matrix - end.matrix) * unit) * unit

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float
 
 from .cholesky import is_positive_definite
 from .matrices import add_diagonal, gram, scale, sym, transpose_matmul
-from .rounding import epsilon, rounding, tiny
+from .rounding import epsilon, rounding
 
 # Averaging or restoring proved weights rounds them, so their recheck gives margins away.
 LENIENT = -4.0
@@ -103,10 +103,10 @@ Ball = NormBall | ScaledBall
 
 
 def separation(ball: Ball, matrix: Array, other: Array) -> Float[Array, ""]:
-    """An upper bound on the spectral norm of the change in `X`. It is 0 only if there is none."""
-    squares = jnp.where(matrix == other, 0, ball.scale(matrix - other) ** 2 + tiny(matrix))
+    """A bound on the spectral norm of the change in `X`. Any margin dwarfs what underflows."""
+    change = ball.scale(matrix - other)
     # Row by row, the sum errs by a roundoff for each row and column. The 1 % is for the ball.
-    total = jnp.sum(jnp.sum(squares, axis=1))
+    total = jnp.sum(jnp.sum(change * change, axis=1))
     return jnp.sqrt(total) * (1.01 + epsilon(matrix) * sum(matrix.shape))
 
 

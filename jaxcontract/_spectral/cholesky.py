@@ -9,7 +9,7 @@ from .matrices import matmul
 # Up to jax 0.10, a CPU factorisation larger than this wakes BLAS threads, which then spin and take
 # the cores from XLA for the rest of the training step. So middling sizes go in pieces.
 _PIVOT, _PANEL = 128, 64
-_LARGEST_IN_PIECES = 512
+_LARGEST_IN_PIECES = 1024
 
 
 def _factor(matrix: Array) -> Array:
@@ -23,16 +23,24 @@ def _whole(matrix: Array) -> Bool[Array, ""]:
     return jnp.isfinite(pivot) & (pivot > 0)
 
 
-def _in_pieces(matrix: Array) -> Bool[Array, ""]:
-    while len(matrix) > _PIVOT + _PANEL:
+def _eliminate(matrix: Array) -> Array:
+    """The Schur complement of the pivot block."""
+
+    def panel(start: Array) -> Array:
         # Factorising the pivot block with a few more rows gives those rows of the whole factor.
-        pivot, panels = slice(_PIVOT), []
-        for start in range(_PIVOT, len(matrix), _PANEL):
-            rows = slice(start, start + _PANEL)
-            piece = jnp.block([[matrix[i, j] for j in (pivot, rows)] for i in (pivot, rows)])
-            panels.append(_factor(piece)[_PIVOT:, pivot])
-        below = jnp.concatenate(panels)
-        matrix = matrix[_PIVOT:, _PIVOT:] - matmul(below, below.T)
+        side = jax.lax.dynamic_slice(matrix, (start, 0 * start), (_PANEL, _PIVOT))
+        corner = jax.lax.dynamic_slice(matrix, (start, start), (_PANEL, _PANEL))
+        piece = jnp.block([[matrix[:_PIVOT, :_PIVOT], side.T], [side, corner]])
+        return _factor(piece)[_PIVOT:, :_PIVOT]
+
+    below = jax.lax.map(panel, jnp.arange(_PIVOT, len(matrix), _PANEL)).reshape(-1, _PIVOT)
+    return matrix[_PIVOT:, _PIVOT:] - matmul(below, below.T)
+
+
+def _in_pieces(matrix: Array) -> Bool[Array, ""]:
+    matrix = jax.scipy.linalg.block_diag(matrix, jnp.eye(-len(matrix) % _PANEL, dtype=matrix.dtype))
+    while len(matrix) > _PIVOT + _PANEL:
+        matrix = _eliminate(matrix)
     return _whole(matrix)
 
 

@@ -1,7 +1,7 @@
 """Move a matrix into a ball by clipping its singular values, and prove that it arrived."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
@@ -31,6 +31,7 @@ def unrounded(matrix: Array) -> Array:
 class Clipped(NamedTuple):
     matrix: Array
     proved: Bool[Array, ""]
+    moved: Bool[Array, ""]
     slow: Bool[Array, ""]  # whether it took a factorisation other than Cholesky's
     slack: Float[Array, ""]  # how deep inside it is proved to be, in the units of X
 
@@ -68,24 +69,26 @@ def _until_proved(
     matrix: Array,
     advance: Callable[[Array, Excess, Array], tuple[Array, Array]],
     slack: Array | float = 0.0,
+    may_stay: Callable[[Excess], Any] = lambda _: True,
 ) -> Clipped:
     """Repeat `matrix, slow = advance(matrix, excess, attempt)` until the ball holds the matrix.
 
-    Once the matrix has had to move, it must be `slack` inside.
+    Once the matrix has had to move, it must be `slack` inside. Unless it `may_stay`, it has to.
     """
     slack, no = jnp.asarray(slack, matrix.dtype), jnp.bool_(False)
 
     def check_or_advance(state: Clipped, attempt: Array) -> Clipped:
         excess = ball.excess(state.matrix)
-        proved = excess.deeper(state.slack).is_negative()
+        check = lambda _: excess.deeper(state.slack).is_negative()
+        proved = rarely((attempt > 0) | may_stay(excess), check, no)
 
         def move(state: Clipped) -> Clipped:
             matrix, slow = advance(state.matrix, excess.deeper(slack), attempt)
-            return state._replace(matrix=matrix, slow=slow, slack=slack)
+            return state._replace(matrix=matrix, moved=~no, slow=slow, slack=slack)
 
         return rarely(~proved, move, state)._replace(proved=proved)
 
-    start = Clipped(matrix, no, no, jnp.zeros_like(slack))
+    start = Clipped(matrix, no, no, no, jnp.zeros_like(slack))
     return bounded_loop(check_or_advance, start, _ATTEMPTS + 1, until=lambda state: state.proved)
 
 
@@ -116,7 +119,7 @@ def _is_small(part: Float[Array, "k k"]) -> Bool[Array, ""]:
 
 
 def clip_by_products(
-    ball: Ball, matrix: Array, reach: Array, slack: Array, store: Store
+    ball: Ball, matrix: Array, reach: Array, slack: Array, store: Store, may_stay: bool
 ) -> Clipped:
     """Clip a matrix whose `X` is within `reach` of the unit ball to `1 - slack`, by products.
 
@@ -130,25 +133,27 @@ def clip_by_products(
         slow = lambda _: _clip_fraction(excess, attempt)
         return store(shrink(ball, current, rarely(is_slow, slow, part / 2))), is_slow
 
-    return _until_proved(ball, matrix, advance, slack)
+    return _until_proved(ball, matrix, advance, slack, lambda _: may_stay)
 
 
-def _newton_schulz(ball: NormBall, matrix: Array, is_still: Array, store: Store) -> Array:
-    """Move every singular value to just under the radius, unchecked. NaN if they are too far."""
-    q = ball.excess(matrix).padded(3.0)
-    # Two steps X ← X (I - Q/2), composed on the small side. Each takes Q to -3Q²/4 + Q³/4.
-    square = matmul(q, q)
-    residual = matmul(square, add_diagonal(q, -3.0)) / 4
-    stepped = store(shrink(ball, matrix, (q + residual) / 2 - matmul(q, residual) / 4))
-    return jnp.where(is_still, matrix, jnp.where(norm(square) < 0.5, stepped, jnp.nan))
+def orthonormalise(
+    ball: NormBall, matrix: Array, slack: Any, is_still: Any, store: Store
+) -> Clipped:
+    """Move every singular value to just under `1 - slack`, unless they are all near it."""
 
+    def advance(current: Array, excess: Excess, attempt: Array) -> tuple[Array, Array]:
+        # Two steps X ← X (I - Q/2), composed on the small side. Each takes Q to -3Q²/4 + Q³/4.
+        q = excess.padded(3.0)
+        square = matmul(q, q)
+        residual = matmul(square, add_diagonal(q, -3.0)) / 4
+        stepped = shrink(ball, current, (q + residual) / 2 - matmul(q, residual) / 4)
+        is_slow = (attempt > 0) | ~(norm(square) < 0.5)
+        size = 1 - slack - rounding(matrix) * 2 ** attempt.astype(matrix.dtype)
+        slow = lambda _: size * _clip_by_svd(ball, current, orthonormal=True)
+        return store(rarely(is_slow, slow, stepped)), is_slow
 
-def orthonormalise(ball: NormBall, matrix: Array, is_still: Array, store: Store) -> Clipped:
-    """`_newton_schulz`, with an SVD to take over if its result fails the check."""
+    def may_stay(excess: Excess) -> Bool[Array, ""]:
+        spread = norm(add_diagonal(excess.matrix, 2 * slack)) / len(excess.matrix) ** 0.5
+        return is_still | (spread < slack)
 
-    def advance(current: Array, _: Excess, attempt: Array) -> tuple[Array, Array]:
-        source = jnp.where(attempt == 0, matrix, current)
-        gap = rounding(matrix) * 2 ** attempt.astype(matrix.dtype)
-        return store(_clip_by_svd(ball, source, orthonormal=True) * (1 - gap)), jnp.bool_(True)
-
-    return _until_proved(ball, _newton_schulz(ball, matrix, is_still, store), advance)
+    return _until_proved(ball, matrix, advance, slack, may_stay)

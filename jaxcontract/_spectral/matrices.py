@@ -33,8 +33,7 @@ def gram(x: Float[Array, "rows cols"]) -> Float[Array, "k k"]:
 
 def times(x: Float[Array, "rows cols"], factor: Float[Array, "k k"]) -> Float[Array, "rows cols"]:
     """Multiply `x` by a function of `gram(x)`, on the side where it fits."""
-    # The factor is symmetric, and a CPU shares a transposed product among its cores.
-    return matmul(factor.T, x) if is_wide(x) else matmul(x, factor)
+    return matmul(factor, x) if is_wide(x) else matmul(x, factor)
 
 
 def sym(x: Float[Array, "n n"]) -> Float[Array, "n n"]:
