@@ -5,13 +5,15 @@ python benchmarks/speed.py [--data MNIST_FOLDER] [SECTION ...]
 
 import argparse
 
-from speed_other import other
+from speed_other import command, other
 from speed_projection import batched, cold, gradients, large
 from speed_training import first_calls, steps
 from timing import describe_machine
 
 # Sections that start fresh processes come first, while this one holds no accelerator memory.
-SECTIONS = {f.__name__: f for f in (first_calls, large, steps, cold, batched, gradients, other)}
+SECTIONS = {
+    f.__name__: f for f in (first_calls, command, large, steps, cold, batched, gradients, other)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(

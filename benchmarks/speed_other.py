@@ -1,12 +1,15 @@
 """Everything else that users call, small and large. Run it through `speed.py`."""
 
+import os
 import subprocess
 import sys
+import tempfile
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from speed_projection import FLOW, gaussian
-from timing import duration, header, row, seconds
+from timing import duration, header, interleaved, row, seconds
 
 import jaxcontract as jc
 from jaxcontract.experiments import load_data, pgd
@@ -48,5 +51,33 @@ def other(data: str | None) -> None:
         record = jnp.ones((length, 1))
         _time(f"simulate, {length:,} samples", lambda record=record: plant.simulate(record))
         _time(f"its gradient, {length:,} samples", lambda record=record: gradient(plant, record))
-    command = [sys.executable, "-m", "jaxcontract", "--help"]
-    _time("jaxcontract --help", lambda: subprocess.run(command, check=True, capture_output=True))
+
+
+def command(data: str | None) -> None:
+    header("a whole process", "time", "× Python with JAX and one operation")
+    with tempfile.TemporaryDirectory() as folder:
+        np.save(f"{folder}/A.npy", gaussian(8, 8))
+        options = {"cwd": folder, "env": os.environ | {"XDG_CACHE_HOME": folder}, "check": True}
+        run = lambda *args: subprocess.run([sys.executable, *args], capture_output=True, **options)
+        project = [
+            "project",
+            "A.npy",
+            "--out",
+            "B.npy",
+            "--force",
+            "--min-slope",
+            "0.1",
+            "--flow",
+            "--delta",
+            "-0.2",
+        ]
+        calls = {
+            "baseline": lambda: run("-c", "import jax.numpy as jnp; print(jnp.ones(3) + 1)"),
+            "jaxcontract --help": lambda: run("-m", "jaxcontract", "--help"),
+            "jaxcontract project, 8 × 8": lambda: run("-m", "jaxcontract", *project),
+        }
+        first = seconds(calls["jaxcontract project, 8 × 8"])
+        times = {name: np.median(time) for name, time in interleaved(calls, 3).items()}
+    baseline = times.pop("baseline")
+    for name, time in (times | {"its first run": first}).items():
+        row(name, duration(time), f"{time / baseline:.1f}")

@@ -118,16 +118,23 @@ def steps(data: str | None) -> None:
 
 
 def first_calls(data: str | None) -> None:
-    header("first call of a step, n = 64", "time", "× plain")
+    header("first call, n = 64", "time", "× plain")
     times = {
         variant: min(float(in_fresh_process(__file__, variant)) for _ in range(2))
-        for variant in VARIANTS
+        for variant in (*VARIANTS, "project")
     }
     for variant, time in times.items():
         row(variant, duration(time), f"{time / times['plain']:.1f}")
 
 
-if __name__ == "__main__":
-    step, carry, _ = set_up(sys.argv[1], 64)
+def first_call(variant: str) -> float:
+    if variant == "project":
+        matrix, project = jax.random.normal(jax.random.key(0), (64, 64)) / 8, jc.project
+        return seconds(lambda: project(matrix, FLOW))
+    step, carry, _ = set_up(variant, 64)
     batch = jnp.ones((BATCH, 784)), jnp.zeros(BATCH, jnp.int32)
-    print(seconds(lambda: jax.jit(step)(carry, batch)))
+    return seconds(lambda: jax.jit(step)(carry, batch))
+
+
+if __name__ == "__main__":
+    print(first_call(sys.argv[1]))

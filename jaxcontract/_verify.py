@@ -59,10 +59,8 @@ class Verdict:
     def __str__(self) -> str:
         scope = FOR_THE_FLOW * self.exact_flow
         scope += f", as a stack of {self.stack_size} separate matrices" * (self.stack_size > 1)
-        lower, name = (
-            outward(self.lower, decimal.ROUND_FLOOR),
-            "norm" if self.slopes is None else "rate",
-        )
+        lower = outward(self.lower, decimal.ROUND_FLOOR)
+        name = "norm" if self.slopes is None else "rate"
         return f"{self.status}{scope}: {lower} <= {name} <= {outward(self.upper)}"
 
     @classmethod

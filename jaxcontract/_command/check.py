@@ -10,12 +10,7 @@ from .._verify import verify
 from ..experiments import load
 from ..experiments._files.matrices import read_matrix
 from ..experiments._files.models import is_model_file
-from .common import (
-    EXIT_STATUS,
-    constraint_from,
-    print_json,
-    verdict_fields,
-)
+from .common import EXIT_STATUS, constraint_from, print_json, verdict_fields
 
 _SHOWN = 12
 

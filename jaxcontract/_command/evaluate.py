@@ -17,15 +17,10 @@ def run(args: argparse.Namespace) -> int:
         print_json(tables)
     else:
         for norm, table in tables.items():
-            print(
-                f"{norm.capitalize() + ' size':<10}"
-                + "".join(f"{size:8.3g}" for size in table["size"])
-            )
+            print(f"{norm.capitalize() + ' size':<9}", *(f"{size:7.3g}" for size in table["size"]))
             for method, name in METHOD_NAMES.items():
                 if method in table:
-                    print(
-                        f"{name + ' %':<10}" + "".join(f"{value:8.2f}" for value in table[method])
-                    )
+                    print(f"{name + ' %':<9}", *(f"{value:7.2f}" for value in table[method]))
             print()
     plot = args.plot or model_path(args.model).with_name("accuracy.png")
     plot_accuracy(tables, plot)

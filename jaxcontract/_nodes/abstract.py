@@ -56,7 +56,7 @@ class Settled(NamedTuple):
         slack: Every node within this `distance` of it is proved admissible. If it is negative or
             NaN, nothing is proved and the step fails.
         memory: The kind's own, with the shapes and dtypes that it had.
-        moved: False promises that `node` is `proposal.after`, which saves passes over it.
+        has_moved: False promises that `node` is `proposal.after`, which saves passes over it.
         slow: Whether to count the step in `slow_steps`.
         off_diagonal: Whether to count it in `off_diagonal_steps`.
         status: The cause of a failure, if there is a better one than rounding.
@@ -65,7 +65,7 @@ class Settled(NamedTuple):
     node: Any
     slack: Float[ArrayLike, ""]
     memory: Any = None
-    moved: Bool[ArrayLike, ""] = True
+    has_moved: Bool[ArrayLike, ""] = True
     slow: Bool[ArrayLike, ""] = False
     off_diagonal: Bool[ArrayLike, ""] = False
     status: Status = Status.successful

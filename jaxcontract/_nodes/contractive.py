@@ -15,7 +15,7 @@ from .._project import check_solver, project
 from .._solvers.best_certificate import search
 from .._solvers.interface import Task
 from .._solvers.tracking import Drift, Tracked, solve_exactly, track
-from .._spectral.ball import LENIENT, separation
+from .._spectral.ball import LENIENT, ScaledBall, separation
 from .._status import Status
 from .._verify import Verdict, verify
 from .abstract import AbstractNode, Options, Proposal, Settled
@@ -64,6 +64,9 @@ class _AbstractContractive(AbstractNode):
         delta = self.constraint.delta if options is None or options.delta is None else options.delta
         return balls_of(dataclasses.replace(self.constraint, delta=delta), self.matrix.dtype)
 
+    def _last_ball(self, memory: _Memory) -> ScaledBall:
+        return self._balls()._replace(max_growth=memory.max_growth).at(self._t(memory))
+
     def _nearest(self, options: Options) -> Any:
         choices = {"solver": options.solver} if options.solver else {}
         return project(
@@ -88,8 +91,7 @@ class _AbstractContractive(AbstractNode):
         return self._with(update.matrix, jnp.zeros_like(self.matrix[..., 0]))
 
     def distance(self, other: Self, memory: _Memory, options: Options) -> Float[Array, ""]:
-        balls, t = self._balls(options), self._t(memory)
-        ball = balls._replace(max_growth=memory.max_growth).at(t)
+        balls, t, ball = self._balls(options), self._t(memory), self._last_ball(memory)
         # A proof in another ball, or for a looser δ, leaves no slack in this one.
         is_same_ball = jnp.all(t == other._t(memory)) & (balls.max_growth >= memory.max_growth)
         return jnp.where(is_same_ball, separation(ball, self.matrix, other.matrix), jnp.inf)
@@ -122,10 +124,8 @@ class _AbstractContractive(AbstractNode):
             if options.solver is not None:
                 end = solve_exactly(options.solver, task, start, may_widen)
             else:
-                old_ball = balls._replace(max_growth=memory.max_growth).at(t)
-                end = track(
-                    task, start, old_ball.normalise(proposal.before.matrix), slack, may_widen
-                )
+                before = self._last_ball(memory).normalise(proposal.before.matrix)
+                end = track(task, start, before, slack, may_widen)
             node = proposal.store(self._with(end.matrix, end.certificate))
             own = kept.memory._replace(drift=end.drift, warm=end.warm)
             own = own._replace(certificate=end.certificate) if self.certificate is None else own
@@ -134,7 +134,7 @@ class _AbstractContractive(AbstractNode):
 
         loosest = jnp.maximum(memory.loosest_growth, balls.max_growth)
         own = memory._replace(max_growth=balls.max_growth, loosest_growth=loosest)
-        kept = Settled(self, jnp.zeros_like(slack), own, moved=False)
+        kept = Settled(self, jnp.zeros_like(slack), own, has_moved=False)
         return rarely(~balls.proves(self.matrix, t), move, kept)
 
     def project(self, options: Options) -> Self:

@@ -65,9 +65,9 @@ class NormCapped(AbstractNode):
             slack = jnp.minimum(proposal.slack, _ORTHONORMAL_SLACK)
             end = orthonormalise(ball, self.matrix, slack, proposal.length == 0, store)
         else:
-            end = clip_by_products(ball, self.matrix, proposal.length, proposal.slack, store, True)
-        status = proof_status(end.proved)
-        return Settled(self._with(end.matrix), end.slack, None, end.moved, end.slow, False, status)
+            end = clip_by_products(ball, self.matrix, proposal.length, proposal.slack, store)
+        node, status = self._with(end.matrix), proof_status(end.proved)
+        return Settled(node, end.slack, has_moved=end.has_moved, slow=end.slow, status=status)
 
     @eqx.filter_jit
     def _nearest(self) -> tuple[Array, Status]:

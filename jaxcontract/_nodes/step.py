@@ -1,6 +1,6 @@
 """One training step of a node of any kind.
 
-A node that must be moved goes a little deeper into its set than it has to, and is remembered as
+A node that must move goes a little deeper into its set than it has to, and is remembered as
 the anchor. The triangle inequality then proves each later weight within that slack of the anchor.
 """
 
@@ -86,7 +86,9 @@ def _step_one(options: Options, node: AbstractNode, update: AbstractNode, memory
             cause = Status.where(jnp.isfinite(optax.tree.norm(after)), status, Status.successful)
             return kept._replace(update=optax.tree.full_like(update, jnp.nan), status=cause)
 
-        settled = rarely(end.moved, redirect, Step(update, anchored, kept.distance, *flags, status))
+        settled = rarely(
+            end.has_moved, redirect, Step(update, anchored, kept.distance, *flags, status)
+        )
         return rarely(has_failed(status), fail, settled)
 
     kept = Step(update, memory, jnp.zeros((), dtype), no, no, Status.successful)

@@ -177,10 +177,8 @@ def integrate(
         accepted, begin, end, _, control, _ = controller.adapt_step_size(
             *span, here.direction, there.direction, None, error, 1, old.control
         )
-        point, count = (
-            optax.tree.where(accepted, there, here),
-            old.num_accepted + jnp.int32(accepted),
-        )
+        point = optax.tree.where(accepted, there, here)
+        count = old.num_accepted + jnp.int32(accepted)
         path = old.path.at[count].set(point.direction) if save_path else old.path
         return _Stepper(point, jnp.asarray(end - begin), control, path, count, step + 1)
 

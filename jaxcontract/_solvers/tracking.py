@@ -21,7 +21,7 @@ from .diagonal_repair import Repaired, towards, wide_centre
 from .interface import AbstractSolver, Task
 from .splitting import Splitting
 
-_LONGEST_DRIFT = 0.1  # in one step, of the distance to the nearer end of the range of t
+_LONGEST_DRIFT = 0.1  # at one clip, of the distance to the nearer end of the range of t
 _GAIN_UP, _GAIN_DOWN = 1.2, 0.7
 _MOMENTUM = 0.8  # the gain is limited by the stiffest direction of t; this speeds up the rest
 _DIAGONAL_STEPS = 10
@@ -45,9 +45,8 @@ class Drift(NamedTuple):
         agreement = jnp.sum(slope * self.slope)
         can_grow = (agreement > 0) & (self.gain * norm(velocity) < _LONGEST_DRIFT)
         gain = jnp.where(can_grow, self.gain * _GAIN_UP, self.gain)
-        return Drift(
-            slope, velocity, jnp.clip(jnp.where(agreement < 0, gain * _GAIN_DOWN, gain), 0.01, 1e12)
-        )
+        gain = jnp.where(agreement < 0, gain * _GAIN_DOWN, gain)
+        return Drift(slope, velocity, jnp.clip(gain, 0.01, 1e12))
 
 
 class Tracked(NamedTuple):
@@ -121,12 +120,9 @@ def _descend(task: Task, t: Array, reach: Array) -> _Descent:
         length = (1.2 + 0.3 * count.astype(t.dtype)) * violation / (fall + tiny(t))
         is_wild = ~(length * jnp.max(jnp.abs(t_move) / (room + tiny(t))) < 0.5) | ~(violation < 1)
 
-        moved, new_t = (
-            add_diagonal(current, length * move),
-            jnp.clip(t + length * t_move, low, high),
-        )
+        stepped = task.store(add_diagonal(current, length * move))
         slope = state.slope + violation * by_t * room / 4
-        return examined(task.store(moved), new_t, slope, is_wild)
+        return examined(stepped, jnp.clip(t + length * t_move, low, high), slope, is_wild)
 
     start = examined(task.matrix, t, jnp.zeros_like(t), jnp.bool_(False))
     return bounded_loop(step, start, _DIAGONAL_STEPS, until=lambda end: end.proved | end.is_wild)
@@ -166,9 +162,9 @@ def track(task: Task, state: Tracked, start: Array, slack: Array, may_widen: boo
         def slow(state: Tracked) -> Tracked:
             if may_widen:
                 return solve_exactly(Splitting(), task, state, may_widen)
-            start = Repaired(matrix, t, found.proved)
-            moved, new_t, proved = towards(task, start, *wide_centre(task, start))
-            return state._replace(matrix=moved, certificate=new_t, status=proof_status(proved))
+            given = Repaired(matrix, t, found.proved)
+            shifted, new_t, proved = towards(task, given, *wide_centre(task, given))
+            return state._replace(matrix=shifted, certificate=new_t, status=proof_status(proved))
 
         return rarely(~found.proved, slow, state._replace(slow=~found.proved))
     end = clip_by_products(ball, matrix, reach, slack, task.store, may_stay=False)

@@ -31,7 +31,7 @@ def unrounded(matrix: Array) -> Array:
 class Clipped(NamedTuple):
     matrix: Array
     proved: Bool[Array, ""]
-    moved: Bool[Array, ""]
+    has_moved: Bool[Array, ""]
     slow: Bool[Array, ""]  # whether it took a factorisation other than Cholesky's
     slack: Float[Array, ""]  # how deep inside it is proved to be, in the units of X
 
@@ -84,7 +84,7 @@ def _until_proved(
 
         def move(state: Clipped) -> Clipped:
             matrix, slow = advance(state.matrix, excess.deeper(slack), attempt)
-            return state._replace(matrix=matrix, moved=~no, slow=slow, slack=slack)
+            return state._replace(matrix=matrix, has_moved=~no, slow=slow, slack=slack)
 
         return rarely(~proved, move, state)._replace(proved=proved)
 
@@ -119,7 +119,7 @@ def _is_small(part: Float[Array, "k k"]) -> Bool[Array, ""]:
 
 
 def clip_by_products(
-    ball: Ball, matrix: Array, reach: Array, slack: Array, store: Store, may_stay: bool
+    ball: Ball, matrix: Array, reach: Array, slack: Array, store: Store, may_stay: bool = True
 ) -> Clipped:
     """Clip a matrix whose `X` is within `reach` of the unit ball to `1 - slack`, by products.
 
