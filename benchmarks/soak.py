@@ -67,6 +67,7 @@ def main() -> None:
             "flow with m = 0, n = 4": jc.Contractive(jnp.eye(4), jnp.ones(4), LEAKY_FLOW),
             "Euler, n = 32": jc.NeuralODE(32, key=key).weight,
             "capped, 8 × 40": jc.NormCapped(jnp.eye(8, 40), 1.0),
+            "orthonormal, 20 × 6": jc.NormCapped(jnp.eye(20, 6), 2.0, orthonormal=True),
         }
     )
     # Every 250 steps the rate jumps, from 1e-5 to 1. Momentum passes on the spikes that Adam hides.

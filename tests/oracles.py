@@ -29,6 +29,13 @@ def assert_admissible(matrix, constraint, delta=None):
     assert np.max(worst_rate(matrix, constraint)) <= delta + 1e-12
 
 
+def in_its_ball(matrix, certificate):
+    """The manual's `X`, for m = 0.1, h = 0.1 and δ = -0.2."""
+    b, t = np.asarray(matrix, float), np.asarray(certificate, float)[..., None]
+    left, right = t * (1 - 0.03025 * t) / (1 - 0.01 * t), np.expm1(-0.04) / 0.1 + 0.1 * t
+    return (b + 0.55 * t * np.eye(b.shape[-1])) / np.sqrt(left * right.mT)
+
+
 def certificate_constraints(b, constraint, delta=None):
     """The S-procedure on the slope bounds, written out from its definition."""
     n, m, h, leak = b.shape[0], constraint.min_slope, constraint.euler_step, constraint.leak

@@ -84,6 +84,7 @@ def steepest(model, inputs):
     return np.linalg.norm(jacobians[np.isfinite(jacobians).all((1, 2))], 2, (1, 2)).max(initial=0)
 
 
+@np.errstate(all="ignore")  # an edited model may overflow
 def assert_no_flip(model, inputs):
     """Walk down the winner's lead. Each round starts from the last, so it closes on a boundary."""
     rows = np.arange(len(inputs))

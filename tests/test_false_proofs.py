@@ -13,6 +13,11 @@ import jaxcontract as jc
 from jaxcontract.experiments import export_matrices, save
 
 KEY = jax.random.key(0)
+LINEAR = eqx.nn.Linear(3, 3, key=KEY)
+
+
+def before_a_block(layer):
+    return eqx.nn.Sequential([layer, jc.NeuralODE(3, key=KEY)])
 
 
 @pytest.mark.parametrize(
@@ -55,10 +60,9 @@ def test_a_weight_from_a_block_with_shorter_steps(make, tmp_path):
         (lambda: jc.Classifier(4, 2, width=3, delta=None, key=KEY), ".blocks[0].weight"),
         (lambda: jc.Classifier(4, 2, width=3, max_norm=None, key=KEY), ".encoder"),
         (lambda: jc.DrivenODE(1, 1, width=3, delta=None, key=KEY), ".block.weight"),
-        (
-            lambda: eqx.nn.Sequential([eqx.nn.LayerNorm(3), jc.NeuralODE(3, key=KEY)]),
-            ".layers[0]",
-        ),
+        (lambda: jc.Classifier(4, 2, width=3, blocks=[LINEAR], key=KEY), ".blocks[0]"),
+        (lambda: before_a_block(eqx.nn.LayerNorm(3)), ".layers[0]"),
+        (lambda: before_a_block(eqx.nn.Sequential([LINEAR])), ".layers[0].layers[0]"),
     ],
 )
 def test_a_free_part_is_named(make, free):

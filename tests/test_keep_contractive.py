@@ -19,7 +19,13 @@ from cases import (
     run,
     scan,
 )
-from oracles import assert_admissible, hard_matrices, least_off_diagonal_move, worst_rate
+from oracles import (
+    assert_admissible,
+    hard_matrices,
+    in_its_ball,
+    least_off_diagonal_move,
+    worst_rate,
+)
 
 import jaxcontract as jc
 from jaxcontract._nodes.step import as_applied
@@ -104,16 +110,17 @@ def test_most_steps_need_no_clip_and_a_settled_run_ends_on_the_boundary(kind):
         grads = jax.grad(lambda w: jnp.sum((w.matrix - noisy) ** 2))(carry[0])
         updates, state = optimizer.update(grads, carry[1], carry[0])
         weight = optax.apply_updates(carry[0], updates)
-        return (weight, state), (weight.matrix, state[-1].distance)
+        return (weight, state), (weight, state[-1].distance)
 
     keys = jax.random.split(jax.random.key(0), 600)
     _, (history, moves) = jax.lax.scan(step, (weight, optimizer.init(weight)), keys)
     assert 0 < np.mean(moves > 0) < 0.35
+    matrices = np.asarray(history.matrix, float)
     if kind == "contractive":
-        excess = worst_rate(history, EULER) - EULER.delta
-    else:
-        excess = np.linalg.norm(np.asarray(history, float), 2, axis=(1, 2)) - 1
-    assert excess.max() <= 0 and excess[-1] > -1e-3
+        assert_admissible(matrices, EULER)
+        matrices = in_its_ball(matrices, history.certificate)
+    norms = np.linalg.norm(matrices, 2, axis=(1, 2))
+    assert norms.max() <= 1 and norms[-1] > 0.9995
 
 
 def test_a_large_step_takes_the_slow_path():

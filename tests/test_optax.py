@@ -7,7 +7,7 @@ import numpy as np
 import optax
 import pytest
 from cases import EULER, FLOW, RUNTIME_ERRORS, SELECT, constraint, gaussian, node, pushes, run, scan
-from oracles import assert_admissible, worst_rate
+from oracles import assert_admissible, in_its_ball, worst_rate
 
 import jaxcontract as jc
 
@@ -88,9 +88,7 @@ def test_averaged_and_restored_weights_keep_their_proof():
     update = jax.jit(optimizer.update)
     for pick in (lambda h: h.mean(axis=0), lambda h: h[3]):
         weight = jax.tree.map(pick, history)
-        b, t = np.asarray(weight.matrix, float), np.asarray(weight.certificate, float)
-        left, right = t * (1 - 0.03025 * t) / (1 - 0.01 * t), np.expm1(-0.04) / 0.1 + 0.1 * t
-        assert np.linalg.norm((b + np.diag(0.55 * t)) / np.sqrt(np.outer(left, right)), 2) <= 1
+        assert np.linalg.norm(in_its_ball(weight.matrix, weight.certificate), 2) <= 1
         assert jc.verify_params(optax.apply_updates(weight, update(weight, state, weight)[0]))
 
 

@@ -83,3 +83,7 @@ def layers_of(model: Any) -> list[AbstractBlock]:
         "activations, and Equinox's Linear, Identity and Sequential. For a layer of your own, "
         "subclass AbstractBlock; for one matrix, use verify."
     )
+
+
+def has_free_matrix(model: Any) -> bool:
+    return any(isinstance(block, Affine) for block in layers_of(model))

@@ -17,7 +17,7 @@ from .._nodes.norm_capped import NormCapped
 from .._spectral.matrices import norm
 from .._spectral.rounding import epsilon
 from .block import AbstractBlock, check_shapes, rounded_up
-from .chain import Affine, Chain, layers_of
+from .chain import Affine, Chain, has_free_matrix, layers_of
 from .neural_ode import NeuralODE
 from .potential_ode import orthonormal_start
 from .scaling import as_array, per_channel, standardised
@@ -164,7 +164,8 @@ class Classifier(AbstractBlock):
         return self.chain()(x)
 
     def nodes(self) -> dict:
-        return {"encoder": self.encoder if isinstance(self.encoder, NormCapped) else None}
+        free = {f"blocks[{i}]": None for i, part in enumerate(self.blocks) if has_free_matrix(part)}
+        return {"encoder": self.encoder if isinstance(self.encoder, NormCapped) else None} | free
 
     def lipschitz(self, exact_flow: bool) -> Float[Array, ""]:
         return self.chain().lipschitz(exact_flow)

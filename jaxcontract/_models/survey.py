@@ -10,7 +10,7 @@ from jaxtyping import PyTree
 from .._checks import recheck
 from .._nodes.abstract import AbstractNode, is_node
 from .block import AbstractBlock
-from .chain import Affine, layers_of
+from .chain import has_free_matrix
 
 
 def _parts(tree: PyTree, name: str = "params") -> Iterator[tuple[str, Any]]:
@@ -27,16 +27,18 @@ def blocks_in(tree: PyTree) -> list[tuple[str, AbstractBlock]]:
     return [(name, part) for name, part in _parts(tree) if isinstance(part, AbstractBlock)]
 
 
-def _free_layers(chain: eqx.nn.Sequential, name: str) -> Iterator[str]:
+def _free_layers(layer: Any, name: str, is_last: bool = True) -> Iterator[str]:
     """Layers with neither a bound nor a constraint. A last `Linear` is a head, which needs none."""
-    for index, layer in enumerate(chain.layers):
-        try:
-            is_free = any(isinstance(block, Affine) for block in layers_of(layer))
-            is_free &= index < len(chain) - 1
-        except TypeError:
-            is_free = True
-        if is_free and type(layer) is not eqx.nn.Sequential:  # which is surveyed by itself
-            yield f"{name}.layers[{index}]"
+    if type(layer) is eqx.nn.Sequential:
+        for index, inner in enumerate(layer.layers, 1):
+            path = f"{name}.layers[{index - 1}]"
+            yield from _free_layers(inner, path, is_last and index == len(layer))
+        return
+    try:
+        if has_free_matrix(layer) and not is_last:
+            yield name
+    except TypeError:  # it has no bound
+        yield name
 
 
 def required_nodes(tree: PyTree) -> dict[str, AbstractNode | None]:
@@ -61,8 +63,8 @@ def check_parts(tree: PyTree) -> None:
 def check_nodes_fit(tree: PyTree) -> None:
     for name, block in blocks_in(tree):
         for field, node in block.nodes().items():
-            stored: Any = jax.tree.structure(getattr(block, field))
-            if node is not None and stored != jax.tree.structure(node):
+            needed: Any = jax.tree.structure(node)
+            if node is not None and needed != jax.tree.structure(getattr(block, field)):
                 raise ValueError(
                     f"The constraint of {name}.{field} does not describe this block, which needs "
                     f"{node}. Pass the model through project_params."
