@@ -123,6 +123,23 @@ def test_most_steps_need_no_clip_and_a_settled_run_ends_on_the_boundary(kind):
     assert norms.max() <= 1 and norms[-1] > 0.9995
 
 
+def test_slack_does_not_outlive_its_constraint():
+    params, longer = {"A": node().matrix}, constraint(0.1, 0.5, -0.2)
+    transform = jc.keep_contractive(EULER, **SELECT)
+    updates, state = transform.update({"A": jnp.eye(6)}, transform.init(params), params)
+    params, still = optax.apply_updates(params, updates), {"A": jnp.zeros((6, 6))}
+    assert worst_rate(params["A"], longer) > 0
+    for c in (longer, constraint(0.05, 0.1, -0.2)):
+        updates, _ = jc.keep_contractive(c, **SELECT).update(still, state, params)
+        assert_admissible(optax.apply_updates(params, updates)["A"], c)
+
+
+def test_an_exact_solver_takes_no_slack():
+    optimizer = optax.chain(optax.sgd(1.0), jc.keep_contractive(solver=jc.Splitting()))
+    history, _ = run(optimizer, jc.NormCapped(jnp.eye(3, 5) / 2, 1.0), steps=3)
+    np.testing.assert_allclose(np.linalg.norm(history.matrix, 2, axis=(1, 2)), 1, atol=1e-4)
+
+
 def test_a_large_step_takes_the_slow_path():
     history, state = run(optax.chain(optax.sgd(1e4), jc.keep_contractive()), node(), steps=5)
     assert_admissible(history.matrix, EULER)

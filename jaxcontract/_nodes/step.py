@@ -4,13 +4,14 @@ A node that must move goes a little deeper into its set than it has to, and is r
 the anchor. The triangle inequality then proves each later weight within that slack of the anchor.
 """
 
+import zlib
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, UInt32
 
 from .._batching import in_turn_on_a_cpu, over_leading_axes
 from .._control_flow import rarely
@@ -24,6 +25,7 @@ _MAX_SLACK = 0.05
 class Memory(NamedTuple):
     anchor: list[Array]  # the leaves of the node that was last settled
     slack: Float[Array, ""]  # negative until the first proof
+    settings: UInt32[Array, ""]  # that the slack is for: a state may outlive its constraint
     own: Any
 
 
@@ -36,12 +38,16 @@ class Step(NamedTuple):
     status: Status
 
 
+def _settings(node: AbstractNode) -> UInt32[Array, ""]:
+    """A checksum of the node's static fields."""
+    return jnp.uint32(zlib.crc32(str(jax.tree.structure(node)).encode()))
+
+
 def init_memory(node: AbstractNode, options: Options) -> Memory:
     # Copies, since a caller may donate the parameters and the state to one call.
     anchor = [jnp.array(leaf) for leaf in jax.tree.leaves(node)]
-    return Memory(
-        anchor, jnp.full(node.stack_shape, -1, anchor[0].dtype), node.init_memory(options)
-    )
+    slack = jnp.full(node.stack_shape, -1, anchor[0].dtype)
+    return Memory(anchor, slack, jnp.zeros_like(slack, jnp.uint32), node.init_memory(options))
 
 
 def as_applied(weight: Array, update: Array) -> Array:
@@ -56,8 +62,9 @@ def _step_one(options: Options, node: AbstractNode, update: AbstractNode, memory
     update = jax.tree.map(as_applied, node, node.accepted(update))
     after = optax.tree.add(node, update)
     anchor = jax.tree.unflatten(jax.tree.structure(node), memory.anchor)
-    is_covered = lambda other: other.distance(anchor, memory.own, options) <= memory.slack
-    no, dtype = jnp.bool_(False), memory.slack.dtype
+    no, dtype, settings = jnp.bool_(False), memory.slack.dtype, _settings(node)
+    room = jnp.where(memory.settings == settings, memory.slack, -1)
+    is_covered = lambda other: other.distance(anchor, memory.own, options) <= room
 
     def recheck(unchanged: tuple) -> tuple[Array, Any]:
         is_same = jnp.array(jax.tree.leaves(jax.tree.map(jnp.array_equal, node, anchor))).all()
@@ -66,16 +73,17 @@ def _step_one(options: Options, node: AbstractNode, update: AbstractNode, memory
     def settle(kept: Step) -> Step:
         was_sound, own = rarely(~is_covered(node), recheck, (~no, memory.own))
         length = after.distance(node, own, options)
-        slack = jnp.where(length < jnp.inf, jnp.minimum(_SLACK_PER_STEP * length, _MAX_SLACK), 0)
+        most = _MAX_SLACK if options.solver is None else 0
+        slack = jnp.where(length < jnp.inf, jnp.minimum(_SLACK_PER_STEP * length, most), 0)
         end = after.settle(Proposal(node, after, length, slack, own, options))
 
         status = Status.where(has_failed(end.status), end.status, proof_status(end.slack >= 0))
         status = Status.where(was_sound, status, Status.changed_after_proof)
-        anchored = Memory(jax.tree.leaves(end.node), jnp.asarray(end.slack, dtype), end.memory)
-        flags = jnp.asarray(end.slow), jnp.asarray(end.off_diagonal)
+        new = Memory(jax.tree.leaves(end.node), jnp.asarray(end.slack, dtype), settings, end.memory)
+        ended = Step(update, new, kept.distance, no | end.slow, no | end.off_diagonal, status)
 
         def redirect(step: Step) -> Step:
-            change = lambda new, old, ended, given: jnp.where(new == ended, given, new - old)
+            change = lambda goal, old, end, given: jnp.where(goal == end, given, goal - old)
             return step._replace(
                 update=jax.tree.map(change, end.node, node, after, update),
                 distance=optax.tree.norm(node.accepted(optax.tree.sub(end.node, after))),
@@ -86,10 +94,7 @@ def _step_one(options: Options, node: AbstractNode, update: AbstractNode, memory
             cause = Status.where(jnp.isfinite(optax.tree.norm(after)), status, Status.successful)
             return kept._replace(update=optax.tree.full_like(update, jnp.nan), status=cause)
 
-        settled = rarely(
-            end.has_moved, redirect, Step(update, anchored, kept.distance, *flags, status)
-        )
-        return rarely(has_failed(status), fail, settled)
+        return rarely(has_failed(status), fail, rarely(end.has_moved, redirect, ended))
 
     kept = Step(update, memory, jnp.zeros((), dtype), no, no, Status.successful)
     return rarely(~is_covered(after), settle, kept)
