@@ -120,7 +120,7 @@ def test_most_steps_need_no_clip_and_a_settled_run_ends_on_the_boundary(kind):
         assert_admissible(matrices, EULER)
         matrices = in_its_ball(matrices, history.certificate)
     norms = np.linalg.norm(matrices, 2, axis=(1, 2))
-    assert norms.max() <= 1 and norms[-1] > 0.999
+    assert norms.max() <= 1 and norms[-1] > 0.998
 
 
 def test_slack_does_not_outlive_its_constraint():

@@ -198,7 +198,7 @@ def test_matlab_class_object_beside_the_matrix(tmp_path, object_first):
     path = tmp_path / "a.mat"
     path.write_bytes(header + (instance + matrix if object_first else matrix + instance) + nameless)
     assert read_matrix(path, "A").tolist() == read_matrix(path).tolist() == A.tolist()
-    with pytest.raises(ValueError, match=r"it holds A \(3, 3\), <class object>"):
+    with pytest.raises(ValueError, match=r"no variable .plant.; it holds.*<class object>"):
         read_matrix(path, "plant")
 
 

@@ -28,4 +28,7 @@ def rounding(x: Array | np.ndarray) -> float:
 def unit_of(matrix: Array) -> Array:
     """A power of two near the largest entry. Dividing by it is exact and prevents overflow."""
     largest = jax.lax.stop_gradient(jnp.max(jnp.abs(matrix)))
-    return jnp.ldexp(jnp.ones_like(largest), jnp.frexp(largest)[1] - 1)
+    # Keep only the exponent's bits. In jax 0.12, `frexp` loses its mesh axes inside `shard_map`.
+    bits, fraction = largest.view(f"int{8 * largest.dtype.itemsize}"), jnp.finfo(matrix.dtype).nmant
+    power = (bits >> fraction << fraction).view(largest.dtype)
+    return jnp.where((power > 0) & jnp.isfinite(power), power, 0.5)

@@ -183,13 +183,18 @@ def _read_npz(path: Path, name: str | None) -> Any:
     return npz_array(path, name)
 
 
+def _list_mat(stream: BinaryIO) -> list[tuple]:
+    try:
+        return whosmat(stream)
+    except TypeError:  # A class object has no shape.
+        return [("<class object>", (), "object")]
+
+
 def _read_mat(stream: BinaryIO, name: str | None) -> Any:
     try:
-        # `whosmat` fails on a class object, so list the variables one by one. Such an object is
-        # called None and its data has no name. Version 4 has no objects.
+        # Version 4 has no class objects, and the data of one has no name.
         parts = varmats_from_mat(stream) if matfile_version(stream)[0] else [("all", stream)]
-        listed = [row for key, part in parts if key not in ("None", "") for row in whosmat(part)]
-        listed += [("<class object>", (), "object") for key, _ in parts if key == "None"]
+        listed = [row for key, part in parts if key for row in _list_mat(part)]
         name = _choose({key: shape for key, shape, _ in listed}, name)
         kind = next(kind for key, _, kind in listed if key == name)
         if kind in ("cell", "char", "function", "object", "opaque", "struct"):
