@@ -1,6 +1,7 @@
 """Everything else that users call, small and large. Run it through `speed.py`."""
 
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -71,13 +72,18 @@ def command(data: str | None) -> None:
             "--delta",
             "-0.2",
         ]
+
+        def first_run() -> None:
+            shutil.rmtree(f"{folder}/jaxcontract", ignore_errors=True)
+            run("-m", "jaxcontract", *project)
+
         calls = {
             "baseline": lambda: run("-c", "import jax.numpy as jnp; print(jnp.ones(3) + 1)"),
             "jaxcontract --help": lambda: run("-m", "jaxcontract", "--help"),
-            "jaxcontract project, 8 × 8": lambda: run("-m", "jaxcontract", *project),
+            "jaxcontract project, 8 × 8, first run": first_run,
+            "a later run": lambda: run("-m", "jaxcontract", *project),
         }
-        first = seconds(calls["jaxcontract project, 8 × 8"])
-        times = {name: np.median(time) for name, time in interleaved(calls, 3).items()}
+        times = {name: np.median(time) for name, time in interleaved(calls, 5).items()}
     baseline = times.pop("baseline")
-    for name, time in (times | {"its first run": first}).items():
+    for name, time in times.items():
         row(name, duration(time), f"{time / baseline:.1f}")

@@ -8,6 +8,7 @@ import warnings
 import jax
 import jax.numpy as jnp
 import numpy as np
+from speed_training import Run, batches
 from timing import duration, header, in_fresh_process, interleaved, peak_memory, row, seconds
 
 import jaxcontract as jc
@@ -23,6 +24,13 @@ def gaussian(*shape: int, seed: int = 0) -> jax.Array:
     return jnp.asarray(
         np.random.default_rng(seed).normal(size=shape) / shape[-1] ** 0.5, jnp.float32
     )
+
+
+def trained(stretch, n: int, seed: int) -> jax.Array:
+    """A Gaussian matrix after 1,000 free steps of the plain network."""
+    run = Run("plain", n, stretch, scanned=True)
+    run.carry[0]["A"] = gaussian(n, n, seed=seed)
+    return [run() for _ in range(10)][-1][0]["A"]
 
 
 def cvxpy_problem(n: int, flow: jc.Contraction = FLOW):
@@ -48,13 +56,21 @@ def cold(data: str | None) -> None:
         "× faster",
         "distance over SCS's",
     )
-    for flow, (n, count) in itertools.product((FLOW, *LOOSER), [(16, 9), (64, 5), (256, 2)]):
+    stretch, seeds = batches(data), lambda count: range(1, count + 1)
+    groups = {
+        f"n = {n}": [gaussian(n, n, seed=seed) for seed in seeds(count)]
+        for n, count in [(16, 9), (64, 5), (256, 2)]
+    } | {
+        f"n = {n}, trained": [trained(stretch, n, seed) for seed in seeds(count)]
+        for n, count in [(64, 3), (256, 1)]
+    }
+    for flow, (name, matrices) in itertools.product((FLOW, *LOOSER), groups.items()):
+        n = len(matrices[0])
         eager = functools.partial(jc.project, constraint=flow)
         jitted, (problem, parameter, _) = jax.jit(eager), cvxpy_problem(n, flow)
         jax.clear_caches()  # another section may have compiled this size
         first, results = seconds(functools.partial(eager, gaussian(n, n))), []
-        for seed in range(1, count + 1):
-            matrix = gaussian(n, n, seed=seed)
+        for matrix in matrices:
             parameter.value = np.asarray(matrix, float)
             problem.solve("SCS", eps=1e-4, warm_start=False, ignore_dpp=True)
             calls = {
@@ -71,7 +87,7 @@ def cold(data: str | None) -> None:
         cells = [
             cell for t in ours for cell in (duration(np.median(t)), f"{np.median(theirs / t):.0f}")
         ]
-        case = f"n = {n}", f"{flow.min_slope:g}, {flow.delta:g}", f"{np.median(steps):.0f}"
+        case = name, f"{flow.min_slope:g}, {flow.delta:g}", f"{np.median(steps):.0f}"
         row(*case, duration(first), duration(np.median(theirs)), *cells, f"{gaps.max():.3%}")
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import importlib.metadata
 import os
 import sys
 import traceback
@@ -21,7 +22,15 @@ def _keep_compiled_programs() -> None:
             (folder := home / "jaxcontract").mkdir(mode=0o700, parents=True, exist_ok=True)
             os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
             os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(2**28))
-            os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
+            os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+
+
+def _compile_quickly() -> None:
+    """For one matrix. LAPACK does the work, so optimising the code around it would never pay."""
+    flags = "--xla_backend_optimization_level=0"
+    if importlib.metadata.version("jax").startswith("0.10."):  # later ones lack this flag
+        flags += " --xla_cpu_use_fusion_emitters=false"
+    os.environ.setdefault("XLA_FLAGS", flags)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -29,6 +38,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = make_parser().parse_args(argv)
     if "jax" not in sys.modules:  # which reads its settings on import
         _keep_compiled_programs()
+        if args.command in ("project", "check"):
+            _compile_quickly()
     try:
         return importlib.import_module(f".{args.command}", __name__).run(args)
     except (ValueError, OSError, ModuleNotFoundError, MemoryError) as error:

@@ -30,9 +30,9 @@ def blocks_in(tree: PyTree) -> list[tuple[str, AbstractBlock]]:
 def _free_layers(layer: Any, name: str, is_last: bool = True) -> Iterator[str]:
     """Layers with neither a bound nor a constraint. A last `Linear` is a head, which needs none."""
     if type(layer) is eqx.nn.Sequential:
-        for index, inner in enumerate(layer.layers, 1):
-            path = f"{name}.layers[{index - 1}]"
-            yield from _free_layers(inner, path, is_last and index == len(layer))
+        for index, inner in enumerate(layer.layers):
+            ends_chain = is_last and index == len(layer) - 1
+            yield from _free_layers(inner, f"{name}.layers[{index}]", ends_chain)
         return
     try:
         if has_free_matrix(layer) and not is_last:

@@ -1,26 +1,10 @@
 """Data, training, attacks and saved models. Some of it needs the extra `experiments`."""
 
-from ._classification.attacks import fgsm, pgd
-from ._classification.evaluation import attacked_accuracy, certified_accuracy, evaluate
-from ._classification.recipes import RECIPES, Recipe
-from ._classification.training import Training, train
-from ._datasets.load import Dataset, load_data
-from ._files.export import export_matrices
-from ._files.models import load, save
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "RECIPES",
-    "Dataset",
-    "Recipe",
-    "Training",
-    "attacked_accuracy",
-    "certified_accuracy",
-    "evaluate",
-    "export_matrices",
-    "fgsm",
-    "load",
-    "load_data",
-    "pgd",
-    "save",
-    "train",
-]
+from .._lazy import load_on_use
+
+if TYPE_CHECKING:
+    from ._api import *  # noqa: F403
+else:
+    __getattr__, __dir__ = load_on_use(__name__)
