@@ -3,14 +3,27 @@
 from ._constraint import Contraction
 from ._critical_slope import SlopeBracket, critical_slope
 from ._log_norm import LogNormBounds, log_norm, log_norm_bounds
-from ._models.activations import Activation, LeakyReLU, ReLU, SmoothLeakyReLU, Tanh
+from ._models.activations import (
+    ELU,
+    Activation,
+    LeakyReLU,
+    ReLU,
+    Sigmoid,
+    SmoothLeakyReLU,
+    Softplus,
+    Tanh,
+)
 from ._models.block import AbstractBlock
 from ._models.certify import certified_radius, lipschitz_bound, margin_loss
 from ._models.classifier import Classifier
-from ._models.driven_ode import DrivenODE, GainReport
+from ._models.driven_ode import DrivenODE
 from ._models.fixed_steps import RK4
+from ._models.mlp_block import MLPBlock
+from ._models.mlp_field import MLPField
 from ._models.neural_ode import NeuralODE
 from ._models.potential_ode import PotentialODE
+from ._networks.bounds import GainReport
+from ._networks.constraint import MLPContraction
 from ._nodes.abstract import AbstractNode, Proposal, Settled
 from ._nodes.contractive import Contractive
 from ._nodes.norm_capped import NormCapped
@@ -20,10 +33,12 @@ from ._solvers.splitting import Splitting
 from ._status import Status
 from ._transforms.keep_contractive import KeepContractiveState, keep_contractive
 from ._transforms.params import ParamsVerdict, project_params, verify_params
+from ._transforms.picks import Layers
 from ._transforms.tangent import tangent_gradients
 from ._verify import Verdict, verify
 
 __all__ = [
+    "ELU",
     "RK4",
     "AbstractBlock",
     "AbstractNode",
@@ -35,8 +50,12 @@ __all__ = [
     "GainReport",
     "GradientFlow",
     "KeepContractiveState",
+    "Layers",
     "LeakyReLU",
     "LogNormBounds",
+    "MLPBlock",
+    "MLPContraction",
+    "MLPField",
     "NeuralODE",
     "NormCapped",
     "ParamsVerdict",
@@ -45,8 +64,10 @@ __all__ = [
     "Proposal",
     "ReLU",
     "Settled",
+    "Sigmoid",
     "SlopeBracket",
     "SmoothLeakyReLU",
+    "Softplus",
     "Splitting",
     "Status",
     "Tanh",

@@ -44,6 +44,7 @@ class Verdict:
         slopes: The diagonal of the witness `D`, or `None`.
         exact_flow: Whether it is about the exact flow, and not about any solver's steps.
         stack_size: The number of separate matrices that it describes.
+        overshoot: For an MLP, the factor before `exp(upper · t)`.
     """
 
     status: Literal["proved", "refuted", "unknown"]
@@ -52,6 +53,7 @@ class Verdict:
     slopes: np.ndarray | None = None
     exact_flow: bool = False
     stack_size: int = 1
+    overshoot: float = 1.0
 
     def __bool__(self) -> bool:
         return self.status == "proved"
@@ -61,13 +63,26 @@ class Verdict:
         scope += f", as a stack of {self.stack_size} separate matrices" * (self.stack_size > 1)
         lower = outward(self.lower, decimal.ROUND_FLOOR)
         name = "norm" if self.slopes is None else "rate"
-        return f"{self.status}{scope}: {lower} <= {name} <= {outward(self.upper)}"
+        factor = f", with overshoot {outward(self.overshoot)}" * (self.overshoot > 1)
+        return f"{self.status}{scope}: {lower} <= {name} <= {outward(self.upper)}{factor}"
 
     @classmethod
     def of(cls, lower: float, upper: float, limit: float, **fields: Any) -> "Verdict":
         """The verdict on a quantity that lies in `[lower, upper]` and must not exceed `limit`."""
         status: Any = "proved" if upper <= limit else "refuted" if lower > limit else "unknown"
         return cls(status, lower, upper, **fields)
+
+
+def worst_of(verdicts: list[Verdict]) -> Verdict:
+    """The verdict on a stack."""
+    statuses = {verdict.status for verdict in verdicts}
+    return dataclasses.replace(
+        max(verdicts, key=lambda verdict: verdict.lower),
+        status=min(statuses, key=["refuted", "unknown", "proved"].index),
+        upper=max(verdict.upper for verdict in verdicts),
+        overshoot=max(verdict.overshoot for verdict in verdicts),
+        stack_size=len(verdicts),
+    )
 
 
 @jax.jit
@@ -118,7 +133,9 @@ def _verify_one(matrix: np.ndarray, constraint: Contraction, t: np.ndarray | Non
     )
     upper = min(upper, constraint.delta) if proved or fits else upper
     slopes = np.where(corner, 1.0, constraint.min_slope)
-    return Verdict.of(float(lower), float(upper), constraint.delta, slopes=slopes)
+    return Verdict.of(
+        float(lower), float(upper), constraint.delta, slopes=slopes, exact_flow=not step
+    )
 
 
 def as_host_matrices(matrix: ArrayLike) -> np.ndarray:
@@ -171,7 +188,4 @@ def verify(
             _verify_one(matrices[i], constraint, None if certificates is None else certificates[i])
             for i in np.ndindex(matrices.shape[:-2])
         ]
-    worst = max(verdicts, key=lambda verdict: verdict.lower)
-    upper = max(verdict.upper for verdict in verdicts)
-    scope = {"exact_flow": constraint.euler_step is None, "stack_size": len(verdicts)}
-    return Verdict.of(worst.lower, upper, constraint.delta, slopes=worst.slopes, **scope)
+    return worst_of(verdicts)

@@ -94,3 +94,62 @@ def hard_matrices(n, seed=0):
         "ones": np.ones((n, n)),
         "uneven rows": np.logspace(-2, 2, n)[:, None] * gaussian,
     }
+
+
+def network_matrix(field, metric, multipliers, growth, gain=None):
+    """The S-procedure's matrix, in NumPy or CVXPY. It is ⪯ 0 if `metric = SᵀS` proves the field.
+
+    `field` has `layers`, `linear`, `leak`, `step` and `slope`. With `gain`, the square of one, it
+    also has `output`, and the layers' and the linear term's last columns take the input.
+    """
+    n, widths = len(field["layers"][-1]), [len(layer) for layer in field["layers"][:-1]]
+    layers, linear = [np.asarray(w, float) for w in field["layers"]], np.asarray(field["linear"])
+    inputs = 0 if gain is None else layers[0].shape[1] - n
+    x, u, *units = np.split(np.eye(n + inputs + sum(widths)), np.cumsum([n, inputs, *widths[:-1]]))
+    joined = np.vstack([x, u])
+    rate = linear[:, : n + inputs] @ joined - field["leak"] * x + layers[-1] @ units[-1]
+    arguments = np.vstack(
+        [layers[0][:, : n + inputs] @ joined] + [w @ z for w, z in zip(layers[1:-1], units[:-1], strict=True)]
+    )
+    z = np.vstack(units)
+    half = x.T @ metric @ rate + (z - field["slope"] * arguments).T @ multipliers @ (arguments - z)
+    matrix = half + half.T - growth * (x.T @ metric @ x) + field["step"] * (rate.T @ metric @ rate)
+    if gain is not None:
+        y = np.asarray(field["output"], float) @ np.vstack([joined, units[-1]])
+        matrix = matrix + y.T @ y - gain * (u.T @ u)
+    return (matrix + matrix.T) / 2
+
+
+def growth_of(field, rate):
+    return np.expm1(2 * rate * field["step"]) / field["step"] if field["step"] else 2 * rate
+
+
+def _unknowns(field):
+    import cvxpy as cp
+
+    n, units = len(field["layers"][-1]), sum(map(len, field["layers"][:-1]))
+    return cp, cp.Variable((n, n), PSD=True), cp.diag(cp.Variable(units, nonneg=True))
+
+
+def _solved(problem, **options):
+    with warnings.catch_warnings(action="ignore"):
+        problem.solve(**{"solver": "CLARABEL"} | options)
+    return problem.value
+
+
+def network_room(field, rate, overshoot, **options):
+    """Positive if some certificate proves this rate and overshoot."""
+    cp, metric, multipliers = _unknowns(field)
+    room, identity = cp.Variable(), np.eye(metric.shape[0])
+    matrix = network_matrix(field, metric, multipliers, growth_of(field, rate))
+    bounds = [metric >> identity / overshoot**2, metric << identity]
+    bounds = [metric == identity] if overshoot == 1 else bounds
+    inside = matrix << -room * np.eye(matrix.shape[0])
+    return _solved(cp.Problem(cp.Maximize(room), [inside, *bounds]), **options)
+
+
+def network_gain(field, **options):
+    cp, metric, multipliers = _unknowns(field)
+    gain = cp.Variable()
+    inside = network_matrix(field, metric, multipliers, 0, gain) << 0
+    return _solved(cp.Problem(cp.Minimize(gain), [inside]), **options) ** 0.5

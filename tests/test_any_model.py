@@ -30,6 +30,19 @@ def potential(solver, num_steps, activation):
     return jc.PotentialODE(WIDTH, hidden=4, num_steps=num_steps, activation=activation, key=KEY)
 
 
+def mlp(solver, num_steps, activation):
+    method = {diffrax.Euler: "euler", diffrax.Heun: "heun", jc.RK4: "rk4"}.get(type(solver))
+    field = jc.MLPField(
+        WIDTH, width=4, delta=-0.2, activation=activation, max_overshoot=1.5, key=KEY,
+        euler_step=method and 1 / num_steps, method=method or "euler",
+    )  # fmt: skip
+    return jc.MLPBlock(field)
+
+
+def weight_of(block):
+    return block.field.network if hasattr(block, "field") else block.weight
+
+
 def build(kind, make_block, settings, offset):
     """A model, and the way to its block."""
     block = make_block(*settings)
@@ -42,18 +55,21 @@ def build(kind, make_block, settings, offset):
         layers = [block, jc.Tanh(), eqx.nn.Linear(WIDTH, 2, key=KEY)]
         return eqx.nn.Sequential(layers), lambda model: model.layers[0]
     model = jc.DrivenODE(1, 1, width=WIDTH, substeps=settings[1], activation=settings[2], key=KEY)
-    return model, lambda model: model.block
+    return model, lambda model: model
 
 
 def with_another_node(model, block_of, edit, donor):
     """Edits that change the model's structure."""
-    weight = block_of(model).weight
-    if edit == "transplant" and donor.weight.matrix.shape == weight.matrix.shape:
-        return eqx.tree_at(lambda m: block_of(m).weight, model, donor.weight)
+    own = lambda model: weight_of(block_of(model))
+    shapes = lambda node: [leaf.shape for leaf in jax.tree.leaves(node)]
+    weight, is_mlp = own(model), hasattr(block_of(model), "field")
+    if edit == "transplant" and shapes(weight_of(donor)) == shapes(weight):
+        return eqx.tree_at(own, model, weight_of(donor))
     if edit == "unwrap":
-        return eqx.tree_at(lambda m: block_of(m).weight, model, weight.matrix)
+        return eqx.tree_at(own, model, weight.weights if is_mlp else weight.matrix)
     if edit == "broadcast":
-        return eqx.tree_at(lambda m: block_of(m).bias, model, jnp.zeros((2, 1)))
+        bias = lambda m: block_of(m).field.offset if is_mlp else block_of(m).bias
+        return eqx.tree_at(bias, model, jnp.zeros((2, 1)))
     return model
 
 
@@ -62,8 +78,8 @@ def with_other_numbers(model, block_of, rng):
     yield model
     for _ in range(6):
         factor, noise = 10 ** rng.uniform(-0.5, 1.5), 10 ** rng.uniform(-3, 0)
-        weight = jax.tree.map(lambda w, f=factor: w * w.dtype.type(f), block_of(model).weight)
-        yield eqx.tree_at(lambda m: block_of(m).weight, model, weight)
+        weight = jax.tree.map(lambda w, f=factor: w * w.dtype.type(f), weight_of(block_of(model)))
+        yield eqx.tree_at(lambda m: weight_of(block_of(m)), model, weight)
         shake = lambda w, s=noise: w + (s * rng.normal(size=w.shape)).astype(w.dtype)
         yield jax.tree.map(shake, model)
 
@@ -100,7 +116,7 @@ def assert_no_flip(model, inputs):
 
 @pytest.mark.parametrize("kind", ["block", "classifier", "sequential", "driven"])
 @hypothesis.given(
-    make_block=st.sampled_from([neural, neural, potential]),
+    make_block=st.sampled_from([neural, mlp, potential]),
     settings=st.tuples(
         st.sampled_from(SOLVERS), st.sampled_from([1, 2, 5]), st.sampled_from(ACTIVATIONS)
     ),
@@ -129,6 +145,6 @@ def test_a_bound_is_refused_or_true(kind, make_block, settings, is_float64, offs
             gain = steepest(edited, inputs) * (1 - 1e-5)  # for the Jacobian's own rounding
             assert gain <= jc.lipschitz_bound(edited)
             if kind == "block" and jc.verify_params(edited).status == "proved":
-                assert gain <= (np.exp(-0.2) if make_block is neural else 1)
+                assert gain <= {neural: np.exp(-0.2), mlp: 1.5 * np.exp(-0.2), potential: 1}[make_block]
             if kind in ("classifier", "sequential"):
                 assert_no_flip(edited, inputs)

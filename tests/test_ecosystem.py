@@ -105,6 +105,28 @@ def test_nnx():
     assert jc.verify_params(nnx.state(model, nnx.Param), EULER, **select)
 
 
+def test_an_nnx_mlp():
+    nnx = third_party("flax.nnx")
+
+    class Field(nnx.Module):
+        def __init__(self, rngs):
+            self.first, self.last = nnx.Linear(3, 7, rngs=rngs), nnx.Linear(7, 3, rngs=rngs)
+
+        def __call__(self, x):
+            return x + 0.1 * (self.last(nnx.relu(self.first(x))) - x)
+
+    model, c = Field(nnx.Rngs(0)), jc.MLPContraction(euler_step=0.1, leak=1.0, max_overshoot=1)
+    where = lambda p: jc.Layers([p["first"]["kernel"], p["last"]["kernel"]])
+    nnx.update(model, jc.project_params(nnx.state(model, nnx.Param), c, where=where, layout="x@A"))
+    transform = optax.chain(optax.adam(0.02), jc.keep_contractive(c, where=where, layout="x@A"))
+    optimizer, x = nnx.Optimizer(model, transform, wrt=nnx.Param), gaussian(200, 3)
+    stretch = lambda model: jnp.linalg.norm(model(x) - model(x + 0.1), axis=1) / 0.03**0.5
+    step = nnx.jit(lambda m, o: o.update(m, nnx.grad(lambda m: -stretch(m).mean())(m)))
+    for _ in range(100):
+        step(model, optimizer)
+    assert 0.98 < stretch(model).max() <= 1
+
+
 def test_orbax_restore_continues_bit_for_bit(tmp_path):
     orbax = third_party("orbax.checkpoint")
     params = {"A": node().matrix, "node": node(seed=1), "W": jc.NormCapped(jnp.eye(3, 5) / 2, 1.0)}

@@ -105,5 +105,5 @@ def test_a_signal_far_from_zero_keeps_its_digits():
 
 
 def test_a_rate_out_of_reach_is_named_in_the_callers_units():
-    with pytest.raises(ValueError, match=r"delta must exceed -105\.3.*sample_time"):
-        jc.DrivenODE(1, 1, sample_time=0.001, leak=100.0, delta=-110.0, key=KEY)
+    with pytest.raises(ValueError, match=r"must be at most 40000 "):
+        jc.DrivenODE(1, 1, sample_time=0.001, leak=100.0, delta=-1e5, key=KEY)

@@ -59,7 +59,7 @@ def test_a_weight_from_a_block_with_shorter_steps(make, tmp_path):
     [
         (lambda: jc.Classifier(4, 2, width=3, delta=None, key=KEY), ".blocks[0].weight"),
         (lambda: jc.Classifier(4, 2, width=3, max_norm=None, key=KEY), ".encoder"),
-        (lambda: jc.DrivenODE(1, 1, width=3, delta=None, key=KEY), ".block.weight"),
+        (lambda: jc.DrivenODE(1, 1, width=3, delta=None, key=KEY), ".field.network"),
         (lambda: jc.Classifier(4, 2, width=3, blocks=[LINEAR], key=KEY), ".blocks[0]"),
         (lambda: before_a_block(eqx.nn.LayerNorm(3)), ".layers[0]"),
         (lambda: before_a_block(eqx.nn.Sequential([LINEAR])), ".layers[0].layers[0]"),
@@ -155,6 +155,8 @@ def test_a_looser_delta_in_training_is_not_trusted(tmp_path):
     history, _ = run(optax.chain(optax.adam(0.3), jc.keep_contractive(delta=0.5)), model)
     model = jax.tree.map(lambda h: h[-1], history)
     export_matrices(tmp_path / "plant.npz", model)
-    assert np.load(tmp_path / "plant.npz")["delta"] == model.report().rate > 0
+    assert np.load(tmp_path / "plant.npz")["delta"] >= model.report().rate > 0
+    block = jc.NeuralODE(4, delta=-0.02, leak=1.0, activation=jc.Tanh(), key=KEY)
+    history, _ = run(optax.chain(optax.adam(0.3), jc.keep_contractive(delta=0.5)), block)
     with pytest.raises(RUNTIME_ERRORS, match="weights that prove it"):
-        model.block.equilibrium().block_until_ready()
+        jax.tree.map(lambda h: h[-1], history).equilibrium().block_until_ready()

@@ -85,8 +85,9 @@ def test_euler_steps_and_trajectory_by_hand():
     np.testing.assert_allclose(block(states[0]), states[-1], atol=1e-5)
     expected = [states[0], (states[3] + states[4]) / 2, states[-1]]
     np.testing.assert_allclose(block.trajectory(states[0], [0, 0.35, 2]), expected, atol=1e-5)
-    with pytest.raises(RUNTIME_ERRORS, match="ts must lie"):
-        block.trajectory(states[0], [0, 3])
+    np.testing.assert_allclose(block.trajectory(states[0], [0, 4])[1], block(states[-1]), atol=1e-5)
+    with pytest.raises(RUNTIME_ERRORS, match="traced ones must lie"):
+        jax.jit(lambda ts: block.trajectory(states[0], ts))(jnp.array([0, 3.0])).block_until_ready()
     with pytest.raises(ValueError, match=r"jax\.vmap"):
         block(jnp.ones((5, 3)))
 

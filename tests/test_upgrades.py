@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from cases import run
 
 import jaxcontract as jc
 from jaxcontract.experiments import RECIPES, load, load_data, save, train
@@ -30,6 +31,23 @@ def test_models():
     assert_gives(models["classifier"](jnp.arange(4.0)), "logits")
     assert_gives(models["plant"].simulate(jnp.ones((3, 1))), "outputs")
     assert jc.verify_params(models)
+
+
+@pytest.mark.parametrize("name", ["plain", "metric", "free"])
+def test_a_driven_model_is_the_same_function_with_a_report_no_worse(name):
+    model, old = load(FIXTURES / "format_1_plants.npz")[name], EXPECTED["plants"][name]
+    u = np.float32(3 + np.sin(np.arange(80.0).reshape(40, 2)))
+    np.testing.assert_allclose(model.simulate(u)[::13, 0], old["outputs"], rtol=1e-5)
+    np.testing.assert_allclose(model.states(u)[-1], old["last"], rtol=1e-4)
+    assert jc.verify_params(model).status == ("unconstrained" if name == "free" else "proved")
+    assert model.report().rate < old["report"][0] + 1e-4
+    assert name == "free" or model.report().gain < old["report"][2]
+
+
+def test_a_stack_of_driven_models_trains_on():
+    stack = load(FIXTURES / "format_1_plants.npz")["stack"]
+    history, _ = run(optax.chain(optax.adam(1e-3), jc.keep_contractive()), stack, steps=3)
+    assert jc.verify_params(stack) and jc.verify_params(history)
 
 
 def test_other_solvers_stay_models_of_the_exact_flow(tmp_path):

@@ -113,6 +113,33 @@ class Tanh(AbstractActivation):
         return jnp.tanh(z)
 
 
+class Sigmoid(AbstractActivation):
+    """`1 / (1 + exp(-z))`. Proofs allow for slopes up to 1, though it has only ¼."""
+
+    min_slope: ClassVar[float] = 0.0
+
+    def _apply(self, z: Array) -> Array:
+        return jax.nn.sigmoid(z)
+
+
+class Softplus(AbstractActivation):
+    """`log(1 + exp z)`."""
+
+    min_slope: ClassVar[float] = 0.0
+
+    def _apply(self, z: Array) -> Array:
+        return jax.nn.softplus(z)
+
+
+class ELU(AbstractActivation):
+    """`z` for `z ≥ 0`, and `exp z - 1` below."""
+
+    min_slope: ClassVar[float] = 0.0
+
+    def _apply(self, z: Array) -> Array:
+        return jax.nn.elu(z)
+
+
 class Activation(AbstractActivation):
     """Your own entrywise function, with your word that its slopes lie in `[min_slope, 1]`.
 
@@ -120,7 +147,7 @@ class Activation(AbstractActivation):
     mistakes but is no proof.
 
     Example:
-        >>> jc.Activation(jax.nn.softplus, min_slope=0.0).min_slope
+        >>> jc.Activation(jnp.arctan, min_slope=0.0).min_slope
         0.0
     """
 
@@ -151,6 +178,6 @@ def check_activation(activation: Any) -> None:
     if not isinstance(activation, AbstractActivation):
         raise TypeError(
             f"A proof needs the activation's slopes, so a bare function is refused: "
-            f"{activation!r}. Use SmoothLeakyReLU(), LeakyReLU(), ReLU(), Tanh() or "
+            f"{activation!r}. Use one of the library's, such as Tanh() or ReLU(), or "
             "Activation(function, min_slope)."
         )

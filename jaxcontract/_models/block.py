@@ -14,21 +14,13 @@ from .._spectral.matrices import gram, largest_eigenvalue
 from .._spectral.rounding import epsilon, rounding, tiny
 
 
-class AbstractBlock(FinalIfConcrete):
-    """A map from one array to another. Subclass it for a new kind of layer.
-
-    `verify_params`, `lipschitz_bound` and `certified_radius` run a block's `__check_init__` again
-    before they trust it, since `eqx.tree_at` does not. Check its shapes there.
-    """
+class AbstractPart(FinalIfConcrete):
+    """Whatever holds constrained weights, and knows which constraints its use of them needs."""
 
     @property
     def is_exact_flow(self) -> bool:
         """Whether its proof is for an ODE that it only approximates."""
         return False
-
-    @abc.abstractmethod
-    def __call__(self, x: Any, *, key: Any = None) -> Array:
-        """The output for one input. `key` is for `eqx.nn.Sequential`."""
 
     @abc.abstractmethod
     def nodes(self) -> dict[str, AbstractNode | None]:
@@ -37,6 +29,18 @@ class AbstractBlock(FinalIfConcrete):
         The value is the weight's node, with the constraint that follows from how the block uses
         it, or `None` for a weight that is left free.
         """
+
+
+class AbstractBlock(AbstractPart):
+    """A map from one array to another. Subclass it for a new kind of layer.
+
+    `verify_params`, `lipschitz_bound` and `certified_radius` run a block's `__check_init__` again
+    before they trust it, since `eqx.tree_at` does not. Check its shapes there.
+    """
+
+    @abc.abstractmethod
+    def __call__(self, x: Any, *, key: Any = None) -> Array:
+        """The output for one input. `key` is for `eqx.nn.Sequential`."""
 
     @abc.abstractmethod
     def lipschitz(self, exact_flow: bool) -> Float[Array, ""]:
@@ -52,6 +56,11 @@ class AbstractBlock(FinalIfConcrete):
 def rounded_up(value: Array) -> Array:
     """Covers the few roundings and the underflow of a short formula. NaN bounds nothing."""
     return jnp.where(jnp.isnan(value), jnp.inf, value * (1 + 8 * epsilon(value)) + tiny(value))
+
+
+def exp_bound(exponent: Array) -> Array:
+    """An upper bound on the exponential of a product that was rounded."""
+    return rounded_up(jnp.exp(exponent * (1 + 2 * epsilon(exponent) * jnp.sign(exponent))))
 
 
 def one_matrix(matrix: Array) -> Float[Array, "rows cols"]:

@@ -10,10 +10,17 @@ from jaxtyping import Array, Float
 
 from .._spectral.matrices import norm
 from .._spectral.rounding import rounding
-from .activations import ReLU, Tanh
+from .activations import ELU, ReLU, Sigmoid, Softplus, Tanh
 from .block import AbstractBlock, check_shapes, norm_bound, one_matrix, rounded_up
 
-_KNOWN_FUNCTIONS = ((jax.nn.relu, ReLU()), (jnp.tanh, Tanh()), (jax.nn.tanh, Tanh()))
+_KNOWN_FUNCTIONS = (
+    (jax.nn.relu, ReLU()),
+    (jnp.tanh, Tanh()),
+    (jax.nn.tanh, Tanh()),
+    (jax.nn.sigmoid, Sigmoid()),
+    (jax.nn.softplus, Softplus()),
+    (jax.nn.elu, ELU()),
+)
 
 
 class Affine(AbstractBlock):

@@ -1,33 +1,37 @@
 """`DrivenODE`: a contractive state-space model with inputs and outputs."""
 
+import dataclasses
 import math
 from typing import Any, NamedTuple
 
-import diffrax
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.linalg
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from .._batching import over_leading_axes
-from .._checks import as_count, as_number, as_positive
-from .._constraint import Contraction, NoInteriorError
+from .._checks import as_count, as_number, as_positive, check_precision
 from .._control_flow import vary_together
-from .._nodes.abstract import matrix_of
-from .._nodes.contractive import Contractive
-from .._project import project
-from .._spectral.matrices import scale
+from .._networks.bounds import GainReport, report_on
+from .._networks.constraint import MLPContraction
+from .._networks.system import System, Units
+from .._nodes.abstract import Options
+from .._nodes.network import ContractiveNetwork, parts_of
 from .._spectral.rounding import epsilon
-from .activations import AbstractActivation, Tanh, check_activation
-from .block import AbstractBlock, check_shapes, norm_bound, rounded_up
-from .fixed_steps import FixedSteps
-from .neural_ode import NeuralODE
+from .activations import AbstractActivation, Tanh
+from .block import AbstractBlock, check_shapes, one_matrix
+from .fixed_steps import between_steps, known_times, steps_to_reach
+from .mlp_field import MLPField, proved_start
 from .scaling import as_array, per_channel, standardised
 from .survey import check_parts
 
 _DEFAULT_LEAK = 0.1  # per sample
 _DEFAULT_DELTA = -0.02  # of the leak
+_FASTEST_START = 8.0  # the highest frequency of the modes at the start, in leaks
+_LEAST_GAIN = 1e-6  # in units of the signals' scales
+_ON_TIME = 0.01  # of a sample: a stamp that is this late still counts for it
 _COARSEST = 0.01  # the spacing of floats near a signal's mean, over its scale
 _TOO_COARSE = (
     "The {0} varies too little beside {0}_mean for float32 to hold it. {1}; or subtract the mean "
@@ -35,38 +39,29 @@ _TOO_COARSE = (
 )
 
 
-class GainReport(NamedTuple):
-    """What the weights of a `DrivenODE` prove, in the caller's units.
-
-    Attributes:
-        rate: Under one input, two states obey `‖Δx(t)‖ ≤ overshoot · exp(rate · t) ‖Δx(0)‖`.
-        overshoot: The condition number of the learnt metric; 1 without one.
-        gain: From one state, two input records obey `‖Δy‖₂ ≤ gain · ‖Δu‖₂`, over any length. It is
-            infinite unless the rate is negative.
-    """
-
-    rate: Float[Array, ""]
-    overshoot: Float[Array, ""]
-    gain: Float[Array, ""]
-
-
 class Matrices(NamedTuple):
-    """A model as plain `x' = -leak·x + σ(Ax + Uu + b)`, `y = Cx + Du + d`, scaling included."""
+    """A model as plain matrices, scaling included. `J` is strictly lower triangular."""
 
-    A: Array
+    F: Array
+    G: Array
+    B: Array
+    c: Array
+    H: Array
+    J: Array
     U: Array
     b: Array
     C: Array
+    E: Array
     D: Array
     d: Array
 
 
 class DrivenODE(AbstractBlock):
-    """`x' = -leak·x + σ(Ax + Uu(t) + b)`, `y = Cx + Du + d`, with each input sample held.
+    """`x' = Fx + Gz + Bu + c` and `y = Cx + Ez + Du + d`, with `z = σ(Hx + Jz + Uu + b)`.
 
-    `block` is a `NeuralODE` that advances the state by one sample. Inside it, time and state are
-    in units of `1/leak`, which keeps the weights near 1 whatever the caller's units; every method
-    converts back. With a metric `S`, the block's weight is the admissible `SAS⁻¹`.
+    Each input sample is held while `field`, an `MLPField`, takes `substeps` Euler steps. Inside it,
+    time and state are in units of `1/leak`, which keeps the weights near 1 whatever the caller's
+    units; every method converts back.
 
     Example:
         >>> model = jc.DrivenODE(1, 1, width=8, sample_time=4.0, key=jax.random.key(0))
@@ -76,13 +71,11 @@ class DrivenODE(AbstractBlock):
         True
     """
 
-    block: NeuralODE
-    input_weight: Float[Array, "width inputs"]
-    output_weight: Float[Array, "outputs width"]
-    feedthrough: Float[Array, "outputs inputs"]
+    field: MLPField
     output_bias: Float[Array, " outputs"]
     start: Float[Array, " width"]
-    log_metric: Float[Array, " width"] | None
+    substeps: int = eqx.field(static=True)
+    gain: float | None = eqx.field(static=True)
     sample_time: float = eqx.field(static=True)
     input_mean: tuple[float, ...] = eqx.field(static=True)
     input_scale: tuple[float, ...] = eqx.field(static=True)
@@ -96,12 +89,15 @@ class DrivenODE(AbstractBlock):
         *,
         key: PRNGKeyArray,
         width: int = 16,
+        hidden: int = 16,
+        depth: int = 1,
         sample_time: float = 1.0,
         substeps: int = 1,
         leak: float | None = None,
         delta: float | str | None = "auto",
         activation: AbstractActivation = Tanh(),  # noqa: B008  (immutable)
-        metric: bool = False,
+        metric: bool = True,
+        gain: float | None = None,
         input_mean: ArrayLike = 0.0,
         input_scale: ArrayLike = 1.0,
         output_mean: ArrayLike = 0.0,
@@ -114,12 +110,15 @@ class DrivenODE(AbstractBlock):
             out_size: The number of output channels.
             key: The random key for the weights.
             width: The size of the state.
+            hidden: The number of units in each hidden layer.
+            depth: The number of hidden layers.
             sample_time: The time between samples, in the unit that `leak` and `delta` use.
             substeps: The number of Euler steps in one sample.
-            leak: The linear decay, which sets the time scale. The default is `0.1 / sample_time`.
+            leak: The decay at the start, which sets the time scale. By default `0.1 / sample_time`.
             delta: The rate, or `None` for no constraint. The default is `-0.02 · leak`.
             activation: σ.
-            metric: Whether to learn a diagonal metric, in which the model contracts.
+            metric: Whether to learn the metric, with an overshoot of up to 100, or stay Euclidean.
+            gain: A bound on `‖Δy‖₂ / ‖Δu‖₂`, in the caller's units, which training keeps.
             input_mean: Subtracted from each input channel. Like the next three, it is not trained.
             input_scale: What each input channel is then divided by.
             output_mean: The level of each output channel.
@@ -128,44 +127,64 @@ class DrivenODE(AbstractBlock):
         in_size, out_size = as_count(in_size, "in_size"), as_count(out_size, "out_size")
         self.sample_time = as_positive(sample_time, "sample_time")
         leak = _DEFAULT_LEAK / self.sample_time if leak is None else as_positive(leak, "leak")
-        substeps = as_count(substeps, "substeps")
+        self.substeps = as_count(substeps, "substeps")
+        self.gain = None if gain is None else as_number(gain, "gain")
+        step = leak * self.sample_time / self.substeps
         if delta is not None:
             delta = _DEFAULT_DELTA if delta == "auto" else as_number(delta, "delta") / leak
-            _check_rate(activation, leak, delta * leak, self.sample_time / substeps)
-        keys = jax.random.split(key, 4)
-        block = NeuralODE(
-            width, key=keys[0], delta=delta, activation=activation, leak=1.0,
-            t1=leak * self.sample_time, num_steps=substeps,
-        )  # fmt: skip
-        self.block = eqx.tree_at(lambda b: b.weight, block, _gentle_start(block, keys[1]))
-        self.input_weight = jax.random.normal(keys[2], (width, in_size)) / math.sqrt(4 * in_size)
-        self.output_weight = jax.random.normal(keys[3], (out_size, width)) / math.sqrt(width)
-        self.feedthrough, self.output_bias = jnp.zeros((out_size, in_size)), jnp.zeros(out_size)
-        self.start = jnp.zeros(width)
-        self.log_metric = jnp.zeros(width) if metric else None
+            # For an error in the caller's units.
+            MLPContraction(euler_step=step / leak, delta=delta * leak)
         self.input_mean = per_channel(input_mean, in_size, "input_mean", positive=False)
         self.input_scale = per_channel(input_scale, in_size, "input_scale", positive=True)
         self.output_mean = per_channel(output_mean, out_size, "output_mean", positive=False)
         self.output_scale = per_channel(output_scale, out_size, "output_scale", positive=True)
+        self.output_bias, self.start = jnp.zeros(out_size), jnp.zeros(as_count(width, "width"))
+        field_key, start_key = jax.random.split(key)
+        field = MLPField(
+            width, width=as_count(hidden, "hidden"), depth=depth, in_size=in_size, delta=delta,
+            euler_step=step, activation=activation, max_overshoot=100 if metric else 1,
+            key=field_key,
+        )  # fmt: skip
+        network = _resonant_start(field, out_size, start_key)
+        if (cap := self._cap(delta)) is not None:
+            network = _under_the_cap(network, cap)
+        self.field = eqx.tree_at(lambda field: field.network, field, network)
 
     def __check_init__(self) -> None:
-        as_positive(self.sample_time, "sample_time")
-        block, (*stack, outputs, inputs) = self.block, self.feedthrough.shape
-        is_euler = isinstance(block, NeuralODE) and type(block.solver) is diffrax.Euler
-        if not is_euler or block.leak != 1:
-            raise TypeError("A DrivenODE's block must be a NeuralODE with Euler steps and leak=1.")
-        width = block.width
-        states = dict.fromkeys(["start"] + ["log_metric"] * (self.log_metric is not None), (width,))
-        shapes = {"input_weight": (width, inputs), "output_weight": (outputs, width)}
-        check_shapes(self, tuple(stack), **shapes, **states, output_bias=(outputs,))
-        for side, size in (("input", inputs), ("output", outputs)):
+        as_positive(self.sample_time, "sample_time"), as_count(self.substeps, "substeps")
+        field = self.field
+        is_euler = isinstance(field, MLPField) and field.euler_step and field.method == "euler"
+        if not is_euler or field.goal is not None or not field.weights.has_output:
+            raise TypeError(
+                "A DrivenODE's field must take Euler steps, and have outputs and no goal."
+            )
+        *stack, outputs, _ = field.weights.output.shape
+        check_shapes(self, tuple(stack), start=(field.size,), output_bias=(outputs,))
+        for side, size in (("input", field.in_size), ("output", outputs)):
             for name in (f"{side}_mean", f"{side}_scale"):
                 per_channel(getattr(self, name), size, name, positive=name.endswith("scale"))
+        if getattr(field.network, "cap", None) != self._cap(field.delta):
+            raise ValueError(f"This field was not built to keep gain={self.gain} in these units.")
+
+    def _cap(self, delta: float | None) -> Units | None:
+        if self.gain is None:
+            return None
+        if delta is None or delta > 0:
+            raise ValueError("No gain is reachable unless the model contracts: set delta <= 0.")
+        unit = max(self.input_scale)
+        if self.gain < (least := _LEAST_GAIN * max(self.output_scale) / unit):
+            raise ValueError(
+                f"gain={self.gain:g} is unreachable. With these scales it must be at least {least:g}."
+            )
+        # Substep by substep, each sample counts as an input that many times.
+        factor = math.sqrt(self.substeps) / (self.gain * unit)
+        inputs = tuple(scale / unit for scale in self.input_scale)
+        return Units(inputs, tuple(scale * factor for scale in self.output_scale))
 
     @property
     def leak(self) -> float:
-        """The linear decay, in the caller's units."""
-        return self.block.t1 / self.sample_time
+        """The unit of rates inside the model, in the caller's units."""
+        return (self.field.euler_step or 0) * self.substeps / self.sample_time
 
     @property
     def initial_state(self) -> Float[Array, " width"]:
@@ -173,26 +192,20 @@ class DrivenODE(AbstractBlock):
         return self.start / self.leak
 
     @property
-    def metric(self) -> Float[Array, " width"]:
-        """The diagonal of `S`: `‖S Δx‖` is the distance that contracts."""
-        if self.log_metric is None:
-            return jnp.ones_like(self.start)
-        return jnp.exp(self.log_metric)
-
-    def _constant(self, values: tuple[float, ...]) -> Array:
-        return jnp.asarray(values, self.start.dtype)
-
-    def _state_matrix(self) -> Float[Array, "width width"]:
-        return scale(matrix_of(self.block.weight), 1 / self.metric, self.metric)
+    def metric(self) -> Float[Array, "width width"]:
+        """The `S` that training found: `‖S Δx‖` is the distance that contracts."""
+        own = parts_of(self.field.network)[1]
+        return jnp.eye(len(self.start), dtype=self.start.dtype) if own is None else own.metric
 
     def _run(self, inputs: Array, state: Array) -> tuple[Array, Array]:
         """One record, in standardised units."""
-        block = eqx.tree_at(lambda b: b.weight, self.block, self._state_matrix())
-        steps = FixedSteps(block.vector_field, block.solver, block.step, block.num_steps)
-        state, drives, _ = vary_together((state, inputs @ self.input_weight.T, block))
-        last, states = jax.lax.scan(lambda x, drive: (steps(x, drive)[0], x), state, drives)
-        outputs = states @ self.output_weight.T + inputs @ self.feedthrough.T
-        return outputs + self.output_bias[None], jnp.concatenate([states, last[None]]) / self.leak
+        state, inputs, field = vary_together((state, inputs, self.field))
+        steps = field.fixed_steps(self.substeps)
+        last, states = jax.lax.scan(lambda x, u: (steps(x, u)[0], x), state, inputs)
+        joined = jnp.concatenate([states, inputs], axis=1)
+        joined = jnp.concatenate([joined, jax.vmap(field.hidden)(joined)], axis=1)
+        outputs = joined @ field.weights.output.T + self.output_bias[None]
+        return outputs, jnp.concatenate([states, last[None]]) / self.leak
 
     @eqx.filter_jit
     def _run_each(self, inputs: Array, state: Array) -> tuple[Array, Array]:
@@ -204,8 +217,18 @@ class DrivenODE(AbstractBlock):
         roundoff = float(jnp.finfo(jnp.result_type(like, self.start, jnp.float32)).eps)
         return bool(np.any(roundoff * np.abs(mean) > _COARSEST * np.array(spread)))
 
-    def _simulate(self, inputs: Any, initial_state: ArrayLike | None) -> tuple[Array, Array]:
-        dtype, (width, channels) = self.start.dtype, self.input_weight.shape
+    def _positions(self, ts: ArrayLike, length: int) -> np.ndarray:
+        """Time stamps, counted in samples from the first."""
+        if (times := known_times(ts)) is None:
+            raise TypeError(
+                "ts decides the number of steps, so it cannot be traced: close over it."
+            )
+        if len(times) != length:
+            raise ValueError(f"ts has {len(times)} times, but there are {length} samples.")
+        return (times - times[0]) / self.sample_time
+
+    def _simulate(self, inputs: Any, initial_state: Any, ts: Any) -> tuple[Array, Array]:
+        dtype, width, channels = self.start.dtype, self.field.size, self.field.in_size
         inputs, state = as_array(inputs), self.start
         if initial_state is not None:
             state = jnp.asarray(initial_state, dtype) * self.leak
@@ -221,20 +244,34 @@ class DrivenODE(AbstractBlock):
         scaling = self.input_mean, self.input_scale
         if isinstance(inputs, jax.Array) and self._is_too_coarse(*scaling, inputs):
             raise ValueError(_TOO_COARSE.format("input", "Pass NumPy float64, outside jit"))
-        return self._run_each(standardised(inputs, *scaling, dtype), state)
+        inputs = standardised(inputs, *scaling, dtype)
+        if ts is None:
+            return self._run_each(inputs, state)
+        positions = self._positions(ts, inputs.shape[-2])
+        grid = np.arange(steps_to_reach(positions) + 1)
+        held = np.searchsorted(positions, grid + _ON_TIME, side="right") - 1
+        at_stamps = over_leading_axes(
+            lambda values: between_steps(values, jnp.asarray(positions, dtype)), inputs.ndim - 2
+        )
+        outputs, states = self._run_each(inputs[..., held, :], state)
+        return at_stamps(outputs), at_stamps(states)
 
     def simulate(
         self,
         inputs: Float[ArrayLike, "*batch samples inputs"],
         initial_state: ArrayLike | None = None,
+        *,
+        ts: Float[ArrayLike, " samples"] | None = None,
     ) -> Float[Array, "*batch samples outputs"]:
         """The output record. `y[k]` is read at the time of `u[k]`, which is then held for a sample.
 
         Args:
             inputs: One record or a batch of them.
             initial_state: One state, or one for each record. By default the learnt one.
+            ts: The samples' own times. The model still steps by `sample_time`, on the latest input,
+                and its outputs are interpolated at these times.
         """
-        outputs: Any = self._simulate(inputs, initial_state)[0]
+        outputs: Any = self._simulate(inputs, initial_state, ts)[0]
         scaling, dtype = (self.output_mean, self.output_scale), jnp.result_type(outputs, "float32")
         if self._is_too_coarse(*scaling, outputs):
             if isinstance(outputs, jax.core.Tracer):
@@ -247,40 +284,38 @@ class DrivenODE(AbstractBlock):
         self,
         inputs: Float[ArrayLike, "*batch samples inputs"],
         initial_state: ArrayLike | None = None,
+        *,
+        ts: Float[ArrayLike, " samples"] | None = None,
     ) -> Float[Array, "*batch samples+1 width"]:
-        """The state at each sample, and last the one from which a following record would start."""
-        return self._simulate(inputs, initial_state)[1]
+        """The state at each sample and, without `ts`, the one from which a next record starts."""
+        return self._simulate(inputs, initial_state, ts)[1]
 
     def matrices(self) -> Matrices:
         """The plain matrices, in the caller's units."""
-        mean, spread = self._constant(self.input_mean), self._constant(self.input_scale)
-        size = self._constant(self.output_scale)
-        into, through = self.input_weight / spread[None], scale(self.feedthrough, size, 1 / spread)
-        return Matrices(
-            A=self._state_matrix() * self.leak,
-            U=into,
-            b=self.block.bias - into @ mean,
-            C=size[:, None] * self.output_weight * self.leak,
-            D=through,
-            d=size * self.output_bias + self._constant(self.output_mean) - through @ mean,
-        )
+        field, constant = self.field, lambda values: jnp.asarray(values, self.start.dtype)
+        system = System.of(field.weights, 0, jnp).in_units(self._units, jnp)
+        levels = constant(self.output_scale) * self.output_bias + constant(self.output_mean)
+        parts = []
+        for rows, bias in zip(
+            system, (field.offset, jnp.concatenate(field.biases), levels), strict=True
+        ):
+            x, z, u = jnp.split(rows, [system.size, system.closed_size], axis=1)
+            parts += [x * self.leak, z, u, bias - u @ constant(self.input_mean)]
+        return Matrices(*parts)
+
+    @property
+    def _units(self) -> Units:
+        return Units(self.input_scale, self.output_scale)
 
     @eqx.filter_jit
     def report(self) -> GainReport:
-        """The rate, overshoot and gain that the weights prove as they are."""
+        """The best rate and gain that the weights prove as they are. A search on the host finds them."""
         check_parts(self)
-        rate, metric, plain = self.block.proved_rate(), self.metric, self.matrices()
-        # In the metric, a step takes ‖Δx‖ to at most ρ‖Δx‖ + h‖SU‖‖Δu‖. Summing the geometric
-        # series over substeps and samples gives the ℓ₂ gain h‖SU‖ / (1 - ρ) from input to state.
-        h = self.block.step
-        decay = -jnp.expm1(rate * h) * (1 - 8 * epsilon(rate))
-        into = norm_bound(metric[:, None] * plain.U)
-        out = norm_bound(plain.C / metric[None]) / self.leak
-        gain = rounded_up(out * into * h / decay + norm_bound(plain.D))
-        overshoot = jnp.max(metric) / jnp.min(metric)
-        overshoot = overshoot if self.log_metric is None else rounded_up(overshoot)
-        rate = rate * self.leak * (1 + 2 * epsilon(rate) * jnp.sign(rate))
-        return GainReport(rate, overshoot, jnp.where(decay > 0, gain, jnp.inf))
+        weights, own = parts_of(self.field.network)
+        check_precision(one_matrix(weights.linear), "The model's weight")
+        report = report_on(weights, own, self.field.constraint, self._units, self.substeps)
+        rate = report.rate * self.leak
+        return report._replace(rate=rate * (1 + 2 * epsilon(rate) * jnp.sign(rate)))
 
     def __call__(self, x: Any, *, key: Any = None) -> Array:
         """`simulate`."""
@@ -293,21 +328,27 @@ class DrivenODE(AbstractBlock):
         return self.report().gain
 
 
-def _check_rate(activation: AbstractActivation, leak: float, delta: float, step: float) -> None:
-    """In the caller's units, which the block's own check does not know."""
-    check_activation(activation)
-    try:
-        Contraction(min_slope=activation.min_slope, euler_step=step, delta=delta, leak=leak)
-    except NoInteriorError as error:
-        remedy = "Raise delta, or bring leak · sample_time / substeps closer to 1."
-        raise NoInteriorError(error.fact, remedy) from None
+def _resonant_start(field: MLPField, out_size: int, key: PRNGKeyArray) -> Any:
+    """A bank of damped modes over a range of frequencies, for training to tune."""
+    size, h, keys = field.size, field.euler_step or 0.0, jax.random.split(key, 3)
+    growth = min(float(field.constraint.growth(np.float64)), 0)
+    radius = min(math.exp(-h), 1 + h * growth)
+    angles = min(_FASTEST_START * h, 2) * np.linspace(0, 1, (size + 1) // 2 + 1)[:-1] ** 2
+    modes = [radius * scipy.linalg.expm([[0, angle], [-angle, 0]]) for angle in angles]
+    step = scipy.linalg.block_diag(*modes[::-1])[:size, :size]
+    into = jax.random.normal(keys[0], (size, field.in_size)) / math.sqrt(field.in_size)
+    linear = jnp.concatenate([jnp.asarray((step - np.eye(size)) / h, into.dtype), into], axis=1)
+    room = (1 - radius**2) / h + growth
+    weights, proof = proved_start(linear, room, field.weights.widths, keys[1])
+    output = jax.random.normal(keys[2], (out_size, size)) / size
+    output = jnp.pad(output, ((0, 0), (0, field.in_size + weights.widths[-1])))
+    weights = dataclasses.replace(weights, output=output)
+    return weights if field.delta is None else ContractiveNetwork(weights, proof, field.constraint)
 
 
-def _gentle_start(block: NeuralODE, key: PRNGKeyArray) -> Contractive | Array:
-    """A small random weight: the centre of a large ball would forget within a sample or two."""
-    width = len(block.bias)
-    matrix = 0.5 * jax.random.orthogonal(key, width)
-    if not isinstance(block.weight, Contractive):
-        return matrix
-    nearest = project(matrix, block.weight.constraint)
-    return Contractive(nearest.matrix, nearest.certificate, block.weight.constraint)
+def _under_the_cap(network: ContractiveNetwork, cap: Units) -> ContractiveNetwork:
+    """Shrink the output to half the gain that is allowed, and find a certificate for that."""
+    weights = network.weights
+    gain = report_on(weights, None, network.constraint, cap).gain
+    weights = dataclasses.replace(weights, output=weights.output * jnp.minimum(0.5 / gain, 1))
+    return dataclasses.replace(network, weights=weights, cap=cap).project(Options("full", None))

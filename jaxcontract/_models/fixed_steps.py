@@ -1,5 +1,6 @@
 """Fixed steps of the methods that can be proved. `diffeqsolve` would double their cost."""
 
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from .._checks import as_count
 from .._control_flow import vary_together
 from .._runge_kutta import STAGES, exp_series
 from .._spectral.rounding import epsilon
@@ -35,6 +37,7 @@ class RK4(diffrax.AbstractERK):
 
 # By exact type: a subclass may take other steps.
 METHODS: dict[type, str] = {diffrax.Euler: "euler", diffrax.Heun: "heun", RK4: "rk4"}
+SOLVERS = {method: solver() for solver, method in METHODS.items()}
 
 
 class UnitSteps(diffrax.ConstantStepSize):
@@ -45,37 +48,66 @@ class UnitSteps(diffrax.ConstantStepSize):
         return keep, start, start + 1, *rest
 
 
-def _one_step(solver: Any, field: Callable, x: Array, h: float, args: Any) -> Array:
+def _one_step(solver: Any, field: Callable, t: Any, x: Array, h: float, args: Any) -> Array:
     if type(solver) is diffrax.Euler:
-        return solver.step(diffrax.ODETerm(field), 0.0, h, x, args, None, False)[0].astype(x.dtype)
+        term = diffrax.ODETerm(lambda _, x, args: field(t, x, args))
+        return solver.step(term, 0.0, h, x, args, None, False)[0].astype(x.dtype)
     # diffrax's loop over the stages has no forward derivative, so unroll its tableau.
-    slopes, end = [], x
-    for row in (*solver.tableau.a_lower, solver.tableau.b_sol):
-        slopes.append(field(None, end, args))
+    slopes, end, tableau = [], x, solver.tableau
+    for delay, row in zip((0, *tableau.c), (*tableau.a_lower, tableau.b_sol), strict=True):
+        slopes.append(field(t + h * float(delay), end, args))
         end = x + sum(h * float(a) * slope for a, slope in zip(row, slopes, strict=True) if a)
     return end
 
 
+def known_times(ts: Any) -> np.ndarray | None:
+    """Checks a vector of times, and gives it in float64 unless it is traced."""
+    if np.ndim(ts) != 1 or not len(ts):
+        raise ValueError(f"ts must be a vector of times, got shape {np.shape(ts)}.")
+    if isinstance(ts, jax.core.Tracer):
+        return None
+    times = np.asarray(ts, np.float64)
+    if not np.all(np.isfinite(times)) or np.any(np.diff(times) < 0):
+        raise ValueError("ts must be finite, and must increase.")
+    return times
+
+
+def steps_to_reach(positions: np.ndarray) -> int:
+    """For times that are counted in steps. Rounding in them does not cost a further step."""
+    count = max(math.ceil(positions[-1] * (1 - 1e-7)), 1)
+    return as_count(count, "The number of steps to the last time", MAX_STEPS)
+
+
+def between_steps(states: Array, positions: Array, exponent: float = 0.0) -> Array:
+    """Join the states by lines, travelled at the pace that keeps a bound `exp(exponent · step)`."""
+    index = jnp.minimum(positions.astype(int), len(states) - 2)
+    part = jnp.minimum(positions - index, 1)[:, None]
+    if abs(exponent) > 1e-20:
+        part = jnp.expm1(exponent * part) / math.expm1(exponent)
+    return ((1 - part) * states[index] + part * states[index + 1]).astype(states.dtype)
+
+
 class FixedSteps(NamedTuple):
-    """`num_steps` steps of exactly `step` on an autonomous `field(t, x, args)`."""
+    """`num_steps` steps of exactly `step` on `field(t, x, args)`, from the time `start`."""
 
     field: Callable[[Any, Array, Any], Array]
     solver: Any
     step: float
     num_steps: int
+    start: Any = 0.0
 
     def __call__(self, x: Array, args: Any = None) -> tuple[Array, Array]:
         """The last state, and all the states after the first."""
 
-        def advance(x: Array, _: None) -> tuple[Array, Array]:
-            x = _one_step(self.solver, self.field, x, self.step, args)
+        def advance(x: Array, t: Array) -> tuple[Array, Array]:
+            x = _one_step(self.solver, self.field, t, x, self.step, args)
             return x, x
 
         # The state takes on the dtype and the mesh axes that a step would give it.
-        slope = self.field(None, x, args)
+        slope = self.field(self.start, x, args)
         x, _ = vary_together((x.astype(jnp.result_type(x, slope)), slope))
-        unroll = min(self.num_steps, _MAX_UNROLL)
-        return jax.lax.scan(advance, x, length=self.num_steps, unroll=unroll)
+        times = self.start + self.step * jnp.arange(self.num_steps, dtype=float)
+        return jax.lax.scan(advance, x, times, unroll=min(self.num_steps, _MAX_UNROLL))
 
     def rounding_error(
         self, x: Array, reach: Array, lipschitz: Array, field_error: "FieldError"

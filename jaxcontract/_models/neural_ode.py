@@ -24,8 +24,18 @@ from .._spectral.rounding import epsilon, rounding, tiny
 from .._status import Status, proof_status, raise_on_failure
 from .activations import AbstractActivation, SmoothLeakyReLU, check_activation
 from .adaptive_steps import DEFAULT_TOLERANCE, MAX_ADAPTIVE_STEPS, controlled
-from .block import AbstractBlock, check_shapes, norm_bound, one_matrix, rounded_up
-from .fixed_steps import MAX_DIFFRAX_STEPS, MAX_STEPS, METHODS, FieldError, FixedSteps, UnitSteps
+from .block import AbstractBlock, check_shapes, exp_bound, norm_bound, one_matrix
+from .fixed_steps import (
+    MAX_DIFFRAX_STEPS,
+    MAX_STEPS,
+    METHODS,
+    FieldError,
+    FixedSteps,
+    UnitSteps,
+    between_steps,
+    known_times,
+    steps_to_reach,
+)
 
 _START_CERTIFICATE = 1.3  # t·h. A small ball would keep the flow almost linear.
 _START_FILL = 0.9  # of the ball's radius
@@ -206,18 +216,18 @@ class NeuralODE(AbstractBlock):
             )
         return x.astype(jnp.result_type(x, self.bias))
 
-    def _diffeqsolve(self, x: Array, times: Array | None) -> Array:
+    def _diffeqsolve(self, x: Array, times: Array | None, count: int) -> Array:
         """The states at `times`, or the last. Time counts steps, so a fixed one is not rounded."""
         dtype = jnp.result_type(x, jnp.float32)  # half precision could meet no tolerance
-        solver, controller, max_steps = self.solver, UnitSteps(), self.num_steps
+        solver, controller, max_steps = self.solver, UnitSteps(), count
         if self.tolerance is not None:
             matrix = self.step * matrix_of(self.weight).astype(dtype)
             solver, controller = controlled(solver, self.tolerance, matrix, self.step * self.leak)
-            max_steps = MAX_ADAPTIVE_STEPS
+            max_steps = MAX_ADAPTIVE_STEPS * math.ceil(count / self.num_steps)
         saveat = diffrax.SaveAt(t1=times is None, ts=None if times is None else times.astype(dtype))
         term = diffrax.ODETerm(lambda t, x, block: block.step * block.vector_field(t, x))
         return diffrax.diffeqsolve(
-            term, solver, *jnp.asarray([0, self.num_steps, 1], dtype), x.astype(dtype), self,
+            term, solver, *jnp.asarray([0, count, 1], dtype), x.astype(dtype), self,
             stepsize_controller=controller, adjoint=self.adjoint or diffrax.DirectAdjoint(),
             saveat=saveat, max_steps=max_steps,
         ).ys.astype(x.dtype)  # fmt: skip
@@ -226,34 +236,31 @@ class NeuralODE(AbstractBlock):
         """The state at `t1`."""
         x = self._as_state(x)
         if self.is_exact_flow or self.adjoint is not None:
-            return self._diffeqsolve(x, None)[0]
+            return self._diffeqsolve(x, None, self.num_steps)[0]
         return self._steps(x)[0]
 
     def trajectory(
         self, x: Float[ArrayLike, " n"], ts: Float[ArrayLike, " k"]
     ) -> Float[Array, "k n"]:
-        """The states at increasing times `ts` in `[0, t1]`.
+        """The states at increasing times `ts`, from `x` at time 0. Traced ones must end by `t1`.
 
         Fixed steps are joined by lines, travelled at the pace that keeps the bound `exp(δt)`.
         """
-        x = self._as_state(x)
-        times = jnp.asarray(ts, jnp.result_type(x, jnp.float32))
-        if times.ndim != 1:
-            raise ValueError(f"ts must be a vector of times, got shape {times.shape}.")
-        is_outside = ~jnp.all((times >= 0) & (times <= self.t1))
-        times = error_if(times, is_outside, f"ts must lie in [0, t1] = [0, {self.t1}].")
-        times = jnp.minimum(times / self.step, self.num_steps)
+        x, known, count = self._as_state(x), known_times(ts), self.num_steps
+        times, last = jnp.asarray(ts, jnp.result_type(x, jnp.float32)), self.t1
+        if known is not None:
+            count, last = max(count, steps_to_reach(known / self.step)), math.inf
+        message = f"ts must not be negative, and traced ones must lie in [0, t1] = [0, {self.t1}]."
+        times = error_if(times, ~jnp.all((times >= 0) & (times <= last)), message)
+        times = jnp.minimum(times / self.step, count)
         if self.is_exact_flow:
-            return self._diffeqsolve(x, times)
+            return self._diffeqsolve(x, times, count)
         if self.adjoint is None:
-            states = jnp.concatenate([x[None], self._steps(x)[1]])
+            states = jnp.concatenate([x[None], self._steps._replace(num_steps=count)(x)[1]])
         else:
-            states = self._diffeqsolve(x, jnp.arange(self.num_steps + 1))
-        index = jnp.minimum(times.astype(int), self.num_steps - 1)
-        part = (times - index)[:, None]
-        if abs(exponent := (self.delta or 0) * self.step) > 1e-20:
-            part = jnp.expm1(exponent * part) / math.expm1(exponent)
-        return ((1 - part) * states[index] + part * states[index + 1]).astype(x.dtype)
+            as_count(count, "The number of steps to the last time", MAX_DIFFRAX_STEPS)
+            states = self._diffeqsolve(x, jnp.arange(count + 1), count)
+        return between_steps(states, times, (self.delta or 0) * self.step)
 
     @eqx.filter_jit
     def equilibrium(self, drive: Float[Array, " n"] | None = None) -> Float[Array, " n"]:
@@ -303,8 +310,7 @@ class NeuralODE(AbstractBlock):
                 f"{type(self.solver).__name__}. Use fixed steps of diffrax.Euler(), Heun() or "
                 "jaxcontract.RK4(). lipschitz_bound(model, exact_flow=True) bounds the exact flow."
             )
-        exponent = self.proved_rate() * self.t1
-        return rounded_up(jnp.exp(exponent * (1 + 2 * epsilon(exponent) * jnp.sign(exponent))))
+        return exp_bound(self.proved_rate() * self.t1)
 
     def rounding_error(self, x: Array, reach: Array) -> Float[Array, ""]:
         matrix, offset = matrix_of(self.weight), self.activation.offset(self.bias)

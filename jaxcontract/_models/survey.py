@@ -7,9 +7,9 @@ import equinox as eqx
 import jax
 from jaxtyping import PyTree
 
-from .._checks import recheck
-from .._nodes.abstract import AbstractNode, is_node
-from .block import AbstractBlock
+from .._checks import FinalIfConcrete, recheck
+from .._nodes.abstract import AbstractNode
+from .block import AbstractPart
 from .chain import has_free_matrix
 
 
@@ -23,8 +23,8 @@ def _parts(tree: PyTree, name: str = "params") -> Iterator[tuple[str, Any]]:
             yield from _parts(part, name + jax.tree_util.keystr(path))
 
 
-def blocks_in(tree: PyTree) -> list[tuple[str, AbstractBlock]]:
-    return [(name, part) for name, part in _parts(tree) if isinstance(part, AbstractBlock)]
+def blocks_in(tree: PyTree) -> list[tuple[str, AbstractPart]]:
+    return [(name, part) for name, part in _parts(tree) if isinstance(part, AbstractPart)]
 
 
 def _free_layers(layer: Any, name: str, is_last: bool = True) -> Iterator[str]:
@@ -45,7 +45,7 @@ def required_nodes(tree: PyTree) -> dict[str, AbstractNode | None]:
     """By path, the node that each block needs, or `None` for whatever is left free."""
     required: dict[str, AbstractNode | None] = {}
     for name, part in _parts(tree):
-        if isinstance(part, AbstractBlock):
+        if isinstance(part, AbstractPart):
             required |= {f"{name}.{field}": node for field, node in part.nodes().items()}
         # Without a block of ours, a Sequential may be the user's own vector field.
         elif type(part) is eqx.nn.Sequential and any(b.nodes() for _, b in blocks_in(part)):
@@ -56,7 +56,7 @@ def required_nodes(tree: PyTree) -> dict[str, AbstractNode | None]:
 def check_parts(tree: PyTree) -> None:
     """Refuse a block or a node that an edit has left in a state that it cannot be built in."""
     for _, part in _parts(tree):
-        if isinstance(part, AbstractBlock) or is_node(part):
+        if isinstance(part, FinalIfConcrete):
             recheck(part)
 
 

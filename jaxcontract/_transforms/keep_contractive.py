@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from .._constraint import Contraction
 from .._models.survey import check_nodes_fit
+from .._networks.constraint import MLPContraction
 from .._nodes.abstract import Options
 from .._nodes.step import init_memory, step
 from .._solvers.interface import AbstractSolver, check_perturbation
@@ -44,7 +45,7 @@ class KeepContractiveState(NamedTuple):
 
 
 def keep_contractive(
-    constraint: Contraction | None = None,
+    constraint: Contraction | MLPContraction | None = None,
     *,
     where: Where | None = None,
     layout: str | None = None,
@@ -62,6 +63,7 @@ def keep_contractive(
     Args:
         constraint: The set for the weights that `where` picks.
         where: A function from the parameters to one weight or several: `lambda p: p["A"]`.
+            For an `MLPContraction` it returns `Layers`, which ignore `perturbation` and `solver`.
         layout: `"A@x"` if the model computes `A @ x`, or `"x@A"` for `x @ A`, as in Flax.
         stacked: Whether leading axes of those weights are separate layers.
         perturbation: `"full"`, or `"diagonal"` to keep the optimiser's off-diagonal entries

@@ -7,6 +7,7 @@ from jaxtyping import PyTree
 from .._checks import check_finite
 from .._constraint import Contraction
 from .._models.survey import blocks_in, check_parts, required_nodes
+from .._networks.constraint import MLPContraction
 from .._nodes.abstract import Options
 from .._solvers.interface import AbstractSolver, check_perturbation
 from .._solvers.splitting import Splitting
@@ -51,7 +52,7 @@ class ParamsVerdict:
 
 def project_params(
     params: PyTree,
-    constraint: Contraction | None = None,
+    constraint: Contraction | MLPContraction | None = None,
     *,
     where: Where | None = None,
     layout: str | None = None,
@@ -85,7 +86,7 @@ def project_params(
 
 def verify_params(
     params: PyTree,
-    constraint: Contraction | None = None,
+    constraint: Contraction | MLPContraction | None = None,
     *,
     where: Where | None = None,
     layout: str | None = None,

@@ -11,8 +11,9 @@ from jaxtyping import PyTree
 
 from .._checks import check_precision, check_square, check_stack
 from .._constraint import Contraction
+from .._networks.constraint import MLPContraction
 from .._nodes.abstract import AbstractNode, is_node
-from .._nodes.contractive import PickedMatrix
+from .picks import Marker, Pick, check_equinox_mlps, picks_in
 
 Where = Callable[[Any], Any]
 NOTHING_FOUND = (
@@ -21,25 +22,13 @@ NOTHING_FOUND = (
 )
 
 
-@dataclasses.dataclass(frozen=True)
-class _Marker:
-    """Stands in for a leaf while `where` runs. Positions agree where key paths may not (NNX)."""
-
-    index: int
-    shape: tuple[int, ...]
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-
 class Found(NamedTuple):
     """A flattened pytree, in which each node is one leaf and picked arrays have become nodes."""
 
     leaves: list
     structure: Any
     names: dict[int, str]  # of the nodes that are not frozen, by position
-    picked: set[int]
+    picks: list[Pick]  # each one's node stands where its first array did
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,8 +41,10 @@ class Selection:
     def __post_init__(self) -> None:
         if self.constraint is None and self.where is None and self.layout is None:
             return
-        if not isinstance(self.constraint, Contraction):
-            raise TypeError(f"where and layout need a Contraction, got {self.constraint!r}.")
+        if not isinstance(self.constraint, Contraction | MLPContraction):
+            raise TypeError(
+                f"where and layout need a Contraction or MLPContraction, got {self.constraint!r}."
+            )
         if not callable(self.where):
             raise TypeError(
                 "A constraint needs where, a function that picks its weights from the parameters, "
@@ -65,59 +56,67 @@ class Selection:
                 "default, because the condition changes when the matrix is transposed."
             )
 
-    def _picked(self, structure: Any, leaves: list) -> set[int]:
-        if self.where is None:
-            return set()
+    def _picks(self, structure: Any, leaves: list) -> list[Pick]:
+        if self.where is None or self.layout is None:
+            return []
         markers = [
-            leaf if leaf is None else _Marker(index, getattr(leaf, "shape", ()))
+            leaf if leaf is None else Marker(index, getattr(leaf, "shape", ()))
             for index, leaf in enumerate(leaves)
         ]
+        marked = jax.tree.unflatten(structure, markers)
         try:
-            picked = jax.tree.leaves(self.where(jax.tree.unflatten(structure, markers)))
+            result = self.where(marked)
         except (AttributeError, LookupError, TypeError) as error:
             raise ValueError(
                 f"where found nothing in the parameters ({type(error).__name__}: {error}). It must "
                 "return leaves as they are, without computing on them."
             ) from error
-        if not picked:
-            raise ValueError("where found nothing: its result is empty, frozen or masked out.")
-        if not all(isinstance(marker, _Marker) for marker in picked):
-            raise ValueError("where must return leaves of the parameters that it is given.")
-        return {marker.index for marker in picked}
+        picks = picks_in(result, self.constraint, self.layout)
+        check_equinox_mlps(marked, leaves, picks)
+        return picks
 
-    def _wrap(self, leaf: Any) -> Any:
+    def _check_picked(self, leaf: Any, name: str) -> None:
+        if is_node(leaf):
+            raise ValueError(
+                f"where picked {name}, which has a constraint of its own. Leave it out."
+            )
         if not eqx.is_array(leaf):
-            return leaf
-        return PickedMatrix(leaf.mT if self.layout == "x@A" else leaf, None, self.constraint)
+            raise TypeError(f"where picked {name}, which is not an array.")
+        check_stack(leaf.shape, name, self.stacked)
+        if isinstance(self.constraint, Contraction):
+            check_square(leaf.shape, name)
 
     def find(self, params: PyTree) -> Found:
         paths, structure = jax.tree.flatten_with_path(
             params, is_leaf=lambda leaf: leaf is None or is_node(leaf)
         )
         leaves = [leaf for _, leaf in paths]
-        picked, names = self._picked(structure, leaves), {}
-        for index, (path, leaf) in enumerate(paths):
-            name = "params" + jax.tree_util.keystr(path)
-            if index in picked:
-                _check_picked(leaf, name, self.stacked)
-                leaves[index] = self._wrap(leaf)
-            if is_live(leaves[index], name):
-                names[index] = name
-                for array in jax.tree.leaves(leaf):
-                    check_precision(array, name)
-        return Found(leaves, structure, names, picked)
+        names = ["params" + jax.tree_util.keystr(path) for path, _ in paths]
+        picks = self._picks(structure, leaves)
+        for index in (index for pick in picks for index in pick.indices):
+            self._check_picked(leaves[index], names[index])
+        leaves = _with_nodes(leaves, picks)
+        live = {index: name for index, name in enumerate(names) if is_live(leaves[index], name)}
+        for index, name in live.items():
+            for array in jax.tree.leaves(leaves[index]):
+                check_precision(array, name)
+        return Found(leaves, structure, live, picks)
 
     def flatten_like(self, found: Found, updates: PyTree) -> list:
-        leaves = found.structure.flatten_up_to(updates)
-        return [self._wrap(leaf) if i in found.picked else leaf for i, leaf in enumerate(leaves)]
+        return _with_nodes(found.structure.flatten_up_to(updates), found.picks)
 
     def unflatten(self, found: Found, leaves: list) -> PyTree:
-        def unwrap(leaf: Any) -> Any:
-            if not isinstance(leaf, PickedMatrix):
-                return leaf
-            return leaf.matrix.mT if self.layout == "x@A" else leaf.matrix
+        leaves = list(leaves)
+        for pick in found.picks:
+            if is_node(node := leaves[pick.indices[0]]):
+                for index, array in zip(pick.indices, jax.tree.leaves(node), strict=True):
+                    leaves[index] = pick.oriented(array)
+        return jax.tree.unflatten(found.structure, leaves)
 
-        return jax.tree.unflatten(found.structure, map(unwrap, leaves))
+
+def _with_nodes(leaves: list, picks: list[Pick]) -> list:
+    nodes = {pick.indices[0]: pick.node(leaves) for pick in picks}
+    return [nodes.get(index) or leaf for index, leaf in enumerate(leaves)]
 
 
 def is_live(leaf: Any, name: str) -> bool:
@@ -133,12 +132,3 @@ def is_live(leaf: Any, name: str) -> bool:
             "trains. Treat all its arrays alike: keep_contractive updates them together."
         )
     return not gaps
-
-
-def _check_picked(leaf: Any, name: str, stacked: bool) -> None:
-    if is_node(leaf):
-        raise ValueError(f"where picked {name}, which has a constraint of its own. Leave it out.")
-    if not eqx.is_array(leaf):
-        raise TypeError(f"where picked {name}, which is not an array.")
-    check_stack(leaf.shape, name, stacked)
-    check_square(leaf.shape, name)

@@ -8,8 +8,8 @@ import numpy as np
 import scipy.io
 
 from ..._models.driven_ode import DrivenODE
-from ..._nodes.contractive import Contractive
-from ..._transforms.params import verify_params
+from ..._networks.bounds import own_rate
+from ..._nodes.network import parts_of
 from .atomic import atomic_write
 
 
@@ -20,27 +20,24 @@ def export_matrices(path: str | os.PathLike[str], model: DrivenODE) -> None:
     suffix = Path(path).suffix.lower()
     if suffix not in (".npz", ".mat"):
         raise ValueError(f"{path}: the name must end in .npz or .mat")
-    block, leak = model.block, model.leak
+    field, leak = model.field, model.leak
     numbers = {
         **model.matrices()._asdict(),
         **model.report()._asdict(),
         "x0": model.initial_state,
-        "metric": model.metric,
-        "leak": leak,
         "sample_time": model.sample_time,
-        "substeps": block.num_steps,
-        "min_slope": block.activation.min_slope,
+        "substeps": model.substeps,
+        "min_slope": field.activation.min_slope,
     }
-    if isinstance(block.weight, Contractive):
-        # The declared δ is written only if the weights have it: a schedule may have ended looser.
-        delta = (
-            block.weight.constraint.delta * leak if verify_params(model) else model.report().rate
-        )
-        numbers |= {"certificate": block.weight.certificate * leak, "delta": delta}
+    weights, own = parts_of(field.network)
+    if own is not None:
+        # What the certificate proves, which is not the declared δ if a schedule ended looser.
+        delta = own_rate(weights, own, field.constraint)[0] * leak
+        numbers |= {"metric": own.metric, "scales": own.scales / leak**0.5, "delta": delta}
     contents: dict[str, Any] = {
         name: np.asarray(value, np.float64) for name, value in numbers.items()
     }
-    contents["activation"] = type(block.activation).__name__
+    contents["activation"] = type(field.activation).__name__
     with atomic_write(path) as stream:
         if suffix == ".npz":
             np.savez(stream, **contents)

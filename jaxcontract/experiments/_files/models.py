@@ -17,14 +17,30 @@ import numpy as np
 
 from ..._checks import check_finite, recheck
 from ..._constraint import Contraction
-from ..._models.activations import Activation, LeakyReLU, ReLU, SmoothLeakyReLU, Tanh
+from ..._models.activations import (
+    ELU,
+    Activation,
+    LeakyReLU,
+    ReLU,
+    Sigmoid,
+    SmoothLeakyReLU,
+    Softplus,
+    Tanh,
+)
 from ..._models.classifier import Classifier
+from ..._models.couplings import Couplings
 from ..._models.driven_ode import DrivenODE
 from ..._models.fixed_steps import RK4
+from ..._models.mlp_block import MLPBlock
+from ..._models.mlp_field import MLPField
 from ..._models.neural_ode import NeuralODE
 from ..._models.potential_ode import PotentialODE
 from ..._models.survey import check_nodes_fit, check_parts
+from ..._networks.constraint import MLPContraction
+from ..._networks.inequality import Certificate
+from ..._networks.system import Units, Weights
 from ..._nodes.contractive import Contractive
+from ..._nodes.network import ContractiveNetwork
 from ..._nodes.norm_capped import NormCapped
 from .atomic import atomic_write
 from .migrations import MIGRATIONS
@@ -38,21 +54,32 @@ _MAX_COMPRESSION = 100  # trained weights hardly compress at all
 
 # These tags and their fields' names are the format. A field that a file lacks has its default.
 _CLASSES: dict[str, Any] = {
+    "Certificate": Certificate,
     "Classifier": Classifier,
     "Contraction": Contraction,
     "Contractive": Contractive,
+    "ContractiveNetwork": ContractiveNetwork,
+    "Couplings": Couplings,
     "DrivenODE": DrivenODE,
+    "ELU": ELU,
     "Identity": eqx.nn.Identity,
     "LeakyReLU": LeakyReLU,
     "Linear": eqx.nn.Linear,
+    "MLPBlock": MLPBlock,
+    "MLPContraction": MLPContraction,
+    "MLPField": MLPField,
     "NeuralODE": NeuralODE,
     "NormCapped": NormCapped,
     "PotentialODE": PotentialODE,
     "RK4": RK4,
     "ReLU": ReLU,
     "Sequential": eqx.nn.Sequential,
+    "Sigmoid": Sigmoid,
     "SmoothLeakyReLU": SmoothLeakyReLU,
+    "Softplus": Softplus,
     "Tanh": Tanh,
+    "Units": Units,
+    "Weights": Weights,
 }
 _TAGS = {cls: tag for tag, cls in _CLASSES.items()}
 _FROM_DIFFRAX = (diffrax.AbstractSolver, diffrax.AbstractAdjoint)
@@ -122,7 +149,7 @@ def _build(description: Any, read: Callable[[str], jax.Array], version: int) -> 
 
 def _instance(cls: Any, fields: dict[str, Any]) -> Any:
     """A model's constructor draws new weights, so set the fields and run its checks instead."""
-    if cls is Contraction:
+    if not issubclass(cls, eqx.Module):
         return cls(**fields)
     instance = object.__new__(cls)
     for field in dataclasses.fields(cls):

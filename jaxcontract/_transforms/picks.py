@@ -1,0 +1,157 @@
+"""What `where` can pick, and the temporary node that each pick becomes."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from .._constraint import Contraction
+from .._models.activations import Activation
+from .._networks.constraint import MLPContraction
+from .._networks.system import Weights, chain_fault
+from .._nodes.contractive import PickedMatrix
+from .._nodes.network import ContractiveNetwork
+
+
+@dataclasses.dataclass(frozen=True)
+class Marker:
+    """Stands in for a leaf while `where` runs. Positions agree where key paths may not (NNX)."""
+
+    index: int
+    shape: tuple[int, ...]
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+
+@dataclasses.dataclass(frozen=True)
+class Layers:
+    """What `where` returns for an `MLPContraction`: the weights of `x' = linear·x + MLP(x)`.
+
+    Attributes:
+        weights: The layers' matrices in the order that they are applied, without the biases; or an
+            `eqx.nn.MLP`, whose activations are then checked too.
+        linear: The square matrix of the linear term, if there is one.
+        in_size: If the first layer takes `concatenate([x, u])`, the size of `u`, time included.
+
+    Example:
+        >>> layer = lambda seed, *shape: jax.random.normal(jax.random.key(seed), shape)
+        >>> params = {"weights": [layer(0, 8, 2), layer(1, 2, 8)], "F": layer(2, 2, 2)}
+        >>> constraint = jc.MLPContraction(euler_step=None, delta=-0.02)
+        >>> select = dict(where=lambda p: jc.Layers(p["weights"], linear=p["F"]), layout="A@x")
+        >>> params = jc.project_params(params, constraint, **select)
+        >>> jc.verify_params(params, constraint, **select).status
+        'proved'
+    """
+
+    weights: Any
+    linear: Any = None
+    in_size: int = 0
+
+
+def _marker(picked: Any) -> Marker:
+    """Flax NNX wraps each array."""
+    found = jax.tree.leaves(picked.weight if type(picked) is eqx.nn.Linear else picked)
+    if not found:
+        raise ValueError("where found nothing: its result is empty, frozen or masked out.")
+    if len(found) > 1 or not isinstance(found[0], Marker):
+        raise ValueError(
+            "where must return leaves of the parameters that it is given, one matrix at a time."
+        )
+    return found[0]
+
+
+class Pick(NamedTuple):
+    """The positions of one node's arrays among the leaves, in the order of the node's own."""
+
+    indices: tuple[int, ...]
+    constraint: Any
+    is_transposed: bool
+    has_linear: bool = False
+
+    def oriented(self, array: Any) -> Any:
+        return array.mT if self.is_transposed and eqx.is_array(array) else array
+
+    def node(self, leaves: list) -> Any:
+        arrays = [self.oriented(leaves[index]) for index in self.indices]
+        if not any(map(eqx.is_array, arrays)):
+            return None  # frozen or masked out
+        if isinstance(self.constraint, Contraction):
+            return PickedMatrix(arrays[0], None, self.constraint)
+        if not all(map(eqx.is_array, arrays)):
+            raise ValueError("Some of the Layers are frozen or masked out. Treat them all alike.")
+        linear = arrays.pop() if self.has_linear else {}
+        return ContractiveNetwork(Weights(tuple(arrays), linear), {}, self.constraint)
+
+
+def _network_pick(layers: Layers, constraint: MLPContraction, layout: str) -> Pick:
+    weights = layers.weights.layers if type(layers.weights) is eqx.nn.MLP else layers.weights
+    if not isinstance(weights, Sequence) or len(weights) < 2:
+        raise ValueError(
+            "Layers needs a list of at least two matrices, in the order that they are applied, or "
+            "an eqx.nn.MLP. For σ(Ax + b), use Contraction."
+        )
+    markers = [_marker(weight) for weight in weights]
+    if any(marker.ndim < 2 for marker in markers):
+        raise ValueError("Layers takes only the matrices. Leave the biases out: they are free.")
+    as_stored = [marker.shape[-2:] for marker in markers]
+    shapes = {"A@x": as_stored, "x@A": [shape[::-1] for shape in as_stored]}
+    if fault := chain_fault(shapes.pop(layout), layers.in_size):
+        ((other, flipped),) = shapes.items()
+        hint = "" if chain_fault(flipped, layers.in_size) else f" They do with layout={other!r}."
+        raise ValueError(f"The layers do not chain with layout={layout!r}: {fault}.{hint}")
+    markers += [] if layers.linear is None else [_marker(layers.linear)]
+    indices = tuple(marker.index for marker in markers)
+    return Pick(indices, constraint, layout == "x@A", layers.linear is not None)
+
+
+def picks_in(result: Any, constraint: Any, layout: str) -> list[Pick]:
+    """From what `where` returned for a tree of markers."""
+    parts, is_network = jax.tree.leaves(result), isinstance(constraint, MLPContraction)
+    if any(isinstance(part, Layers) != is_network for part in parts):
+        raise TypeError(
+            "For an MLPContraction, where must return jaxcontract.Layers(...), and for a "
+            "Contraction, square matrices."
+        )
+    if not is_network:
+        markers = dict.fromkeys(map(_marker, parts or [None]))
+        return [Pick((marker.index,), constraint, layout == "x@A") for marker in markers]
+    picks = [_network_pick(part, constraint, layout) for part in parts or [_marker(None)]]
+    indices = [index for pick in picks for index in pick.indices]
+    if len(set(indices)) < len(indices):
+        raise ValueError("where picked one matrix twice. Layers cannot share weights.")
+    return picks
+
+
+def check_equinox_mlps(marked: Any, leaves: list, picks: list[Pick]) -> None:
+    """An `eqx.nn.MLP` shows its activations, unless they were filtered out."""
+    is_mlp = lambda part: isinstance(part, eqx.nn.MLP)
+    for mlp in filter(is_mlp, jax.tree.leaves(marked, is_leaf=is_mlp)):
+        own = tuple(getattr(layer.weight, "index", None) for layer in mlp.layers)
+        for pick in picks:
+            if isinstance(pick.constraint, Contraction) or not set(own) & set(pick.indices):
+                continue
+            if own != pick.indices[: len(pick.indices) - pick.has_linear] or pick.is_transposed:
+                raise ValueError("Pass Layers the whole eqx.nn.MLP, with layout='A@x'.")
+            inner, final = (
+                leaves[part.index] if isinstance(part, Marker) else part
+                for part in (mlp.activation, mlp.final_activation)
+            )
+            _check_activations(inner, final, pick.constraint.min_slope)
+
+
+def _check_activations(inner: Any, final: Any, min_slope: float) -> None:
+    # A module with parameters of its own, such as PReLU, holds markers here and cannot be called.
+    is_known = lambda part: callable(part) and jax.tree.leaves(part) in ([], [part])
+    if is_known(inner):
+        Activation(inner, min_slope)
+    probe = np.array([-1e3, -1.0, 0.5, 1e3], np.float32)
+    with jax.ensure_compile_time_eval():
+        if is_known(final) and not np.array_equal(final(probe), probe):
+            raise ValueError(
+                "The MLP has a final_activation, but the proof needs a linear last layer."
+            )
