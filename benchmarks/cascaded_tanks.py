@@ -74,9 +74,7 @@ def fit(model: jc.DrivenODE, scored: jax.Array, u: jax.Array, y: jax.Array) -> j
     optimizer = optax.chain(
         optax.clip_by_global_norm(1.0),
         optax.adamw(optax.cosine_decay_schedule(LEARNING_RATE, STEPS), weight_decay=WEIGHT_DECAY),
-        jc.keep_contractive()
-        if isinstance(model.block.weight, jc.Contractive)
-        else optax.identity(),
+        jc.keep_contractive() if model.field.delta is not None else optax.identity(),
     )
 
     def step(carry, key):

@@ -5,6 +5,7 @@ python benchmarks/speed.py [--data MNIST_FOLDER] [SECTION ...]
 
 import argparse
 
+from speed_mlp import mlp_search, mlp_steps
 from speed_other import command, other
 from speed_projection import batched, cold, gradients, large
 from speed_training import first_calls, steps
@@ -12,7 +13,19 @@ from timing import describe_machine
 
 # Sections that start fresh processes come first, while this one holds no accelerator memory.
 SECTIONS = {
-    f.__name__: f for f in (first_calls, command, large, steps, cold, batched, gradients, other)
+    f.__name__: f
+    for f in (
+        first_calls,
+        command,
+        large,
+        mlp_steps,
+        steps,
+        mlp_search,
+        cold,
+        batched,
+        gradients,
+        other,
+    )
 }
 
 if __name__ == "__main__":

@@ -109,7 +109,8 @@ def network_matrix(field, metric, multipliers, growth, gain=None):
     joined = np.vstack([x, u])
     rate = linear[:, : n + inputs] @ joined - field["leak"] * x + layers[-1] @ units[-1]
     arguments = np.vstack(
-        [layers[0][:, : n + inputs] @ joined] + [w @ z for w, z in zip(layers[1:-1], units[:-1], strict=True)]
+        [layers[0][:, : n + inputs] @ joined]
+        + [w @ z for w, z in zip(layers[1:-1], units[:-1], strict=True)]
     )
     z = np.vstack(units)
     half = x.T @ metric @ rate + (z - field["slope"] * arguments).T @ multipliers @ (arguments - z)
@@ -131,9 +132,11 @@ def _unknowns(field):
     return cp, cp.Variable((n, n), PSD=True), cp.diag(cp.Variable(units, nonneg=True))
 
 
-def _solved(problem, **options):
+def _solved(problem, stats=None, **options):
     with warnings.catch_warnings(action="ignore"):
         problem.solve(**{"solver": "CLARABEL"} | options)
+    if stats is not None:
+        stats.append(problem.solver_stats)
     return problem.value
 
 

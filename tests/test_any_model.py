@@ -145,6 +145,9 @@ def test_a_bound_is_refused_or_true(kind, make_block, settings, is_float64, offs
             gain = steepest(edited, inputs) * (1 - 1e-5)  # for the Jacobian's own rounding
             assert gain <= jc.lipschitz_bound(edited)
             if kind == "block" and jc.verify_params(edited).status == "proved":
-                assert gain <= {neural: np.exp(-0.2), mlp: 1.5 * np.exp(-0.2), potential: 1}[make_block]
+                assert (
+                    gain
+                    <= {neural: np.exp(-0.2), mlp: 1.5 * np.exp(-0.2), potential: 1}[make_block]
+                )
             if kind in ("classifier", "sequential"):
                 assert_no_flip(edited, inputs)

@@ -122,7 +122,9 @@ def test_exported_matrices_simulate_and_prove_alone(suffix, tmp_path):
     np.testing.assert_allclose(np.ravel(record), model.simulate(INPUTS)[:, 0], rtol=1e-4)
     field = {"layers": [f["H"], f["G"]], "linear": f["F"], "leak": 0, "step": h, "slope": 0}
     metric, growth = f["metric"].T @ f["metric"], growth_of(field, 0.999 * f["delta"])
-    assert np.linalg.eigvalsh(network_matrix(field, metric, np.diag(f["scales"] ** 2), growth))[-1] < 0
+    assert (
+        np.linalg.eigvalsh(network_matrix(field, metric, np.diag(f["scales"] ** 2), growth))[-1] < 0
+    )
     assert f["activation"] == "Tanh" and f["delta"] <= -0.02 * model.leak and not f["J"].any()
 
 
@@ -140,7 +142,13 @@ def test_training_keeps_a_prescribed_gain(substeps, tmp_path):
     if substeps == 1:
         m = jax.tree.map(np.float64, model.matrices())
         layers = [np.hstack([m.H, m.U])[:4], m.J[4:, :4], m.G[:, 4:]]
-        field = {"layers": layers, "linear": np.hstack([m.F, m.B]), "leak": 0, "step": 1, "slope": 0}
+        field = {
+            "layers": layers,
+            "linear": np.hstack([m.F, m.B]),
+            "leak": 0,
+            "step": 1,
+            "slope": 0,
+        }
         best = network_gain(field | {"output": np.hstack([m.C, m.D, m.E[:, 4:]])})
         assert 2 < best <= 3 and model.report().gain == approx(best, rel=0.01)
     louder = eqx.tree_at(lambda m: m.field.weights.output, model, 10 * model.field.weights.output)

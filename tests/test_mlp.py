@@ -154,7 +154,11 @@ def test_a_leak_in_place_of_a_linear_term_and_a_schedule():
     params = jc.project_params({"weights": network(2)["weights"]}, c, **select)
     transform = jc.keep_contractive(c, **select, delta=optax.linear_schedule(0, -0.8, 20))
     last = jax.tree.map(lambda h: h[-1], run(optax.chain(optax.adam(0.1), transform), params)[0])
-    assert network_room(described(last, c), -0.8, 1) > -1e-7 > network_room(described(last, c), -0.9, 1)
+    assert (
+        network_room(described(last, c), -0.8, 1)
+        > -1e-7
+        > network_room(described(last, c), -0.9, 1)
+    )
 
 
 def test_an_old_state_serves_other_proved_weights_and_no_unproved_ones():

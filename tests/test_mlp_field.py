@@ -111,7 +111,9 @@ def test_the_goal_is_exact(couplings):
 def test_the_couplings_bound_covers_their_jacobians():
     couplings = shaken(jc.MLPField(5, euler_step=None, couplings=1, key=KEY), 0.5).couplings
     for function in (couplings.forward, couplings.inverse):
-        steepest = np.linalg.norm(jax.vmap(jax.jacobian(function))(gaussian(500, 5)), 2, (1, 2)).max()
+        steepest = np.linalg.norm(
+            jax.vmap(jax.jacobian(function))(gaussian(500, 5)), 2, (1, 2)
+        ).max()
         assert couplings.lipschitz() / 4 < steepest <= couplings.lipschitz()
 
 
@@ -119,7 +121,9 @@ def test_the_report_has_first_derivatives(x64):
     field = shaken(make(in_size=1, euler_step=0.2, activation=jc.LeakyReLU(0.1)), 0.05)
     way = optax.tree.sub(shaken(field, 1.0, seed=1), field)
     report = lambda size: jnp.array(optax.tree.add_scale(field, size, way).report())[::2]
-    np.testing.assert_allclose(jax.jacobian(report)(0.0), (report(5e-3) - report(-5e-3)) / 1e-2, 0.05)
+    np.testing.assert_allclose(
+        jax.jacobian(report)(0.0), (report(5e-3) - report(-5e-3)) / 1e-2, 0.05
+    )
     with pytest.raises(NotImplementedError, match="first derivatives"):
         jax.hessian(report)(0.0)
 
@@ -127,7 +131,9 @@ def test_the_report_has_first_derivatives(x64):
 def test_a_block_has_its_overshoot_in_the_bound(tmp_path):
     field = make(euler_step=0.01, activation=jc.ReLU())
     linear = jnp.array([[0.0, 1.0], [-25.0, -2.0]])
-    block = jc.project_params(jc.MLPBlock(eqx.tree_at(lambda f: f.weights.linear, field, linear), 0.3))
+    block = jc.project_params(
+        jc.MLPBlock(eqx.tree_at(lambda f: f.weights.linear, field, linear), 0.3)
+    )
     steepest = np.linalg.norm(jax.vmap(jax.jacobian(block))(gaussian(50, 2)), 2, (1, 2)).max()
     assert 3 < steepest <= jc.lipschitz_bound(block) < 3 * steepest
     model = jc.Classifier(4, 2, width=2, blocks=[block], key=KEY)

@@ -19,19 +19,21 @@ from .._batching import without_deadlock
 from .._control_flow import bounded_loop, rarely
 from .._spectral.cholesky import is_positive_definite
 from .._spectral.clip import spare_margins
-from .._spectral.matrices import add_diagonal, compose, eigh, finite_or_zero, norm, sym
+from .._spectral.few_positive import few_positive_part
+from .._spectral.matrices import add_diagonal, compose, finite_or_zero, norm, sym
 from .._spectral.rounding import epsilon, tiny
 from .constraint import MAX_FULL_METRIC, MLPContraction
 from .inequality import Certificate, Frame, Inequality, overshoot_of
 from .system import System, Units, Weights
 
-_RELAXATION = 1.5
+_RELAXATION = 2.0
 _CERTIFICATE_WEIGHT = 10.0  # at first, over the mean square of the weights
 _LAST_WEIGHT = 1e-4  # of that
 _LONGEST_MOVE = 0.3  # of the certificate, in its logarithm
 _MOVE_PER_EXCESS = 2.0  # a longer one would break the directions that only just hold
-_DEEPEST_AIM = 0.01
+_DEEPEST_AIM = 0.02
 _LAYER_DECAY = 2.0
+_FEW = 10  # directions that may be violated, besides one for each state
 _SHRINKS = 24
 _WIDEST_SCALE = 1e8
 
@@ -201,12 +203,12 @@ class Requirement(NamedTuple):
                 progress = jnp.minimum(step.astype(margin.dtype) / patience, 1)
                 spare = slack + spare_margins(matrix) * margin
                 aim = slack + margin + spare * jnp.maximum(_DEEPEST_AIM / spare, 1) ** progress
-                values, vectors = eigh(add_diagonal(matrix, aim))
-                excess = compose(vectors, jnp.maximum(values, 0))
+                count = state.weights.size + _FEW
+                excess = few_positive_part(add_diagonal(matrix, aim), -2.0, count, step >= patience)
                 priority = _CERTIFICATE_WEIGHT * _LAST_WEIGHT**progress
                 moved = self._descended(state, frame, pull_back, excess, priority)
                 urgency = 2 ** (step - patience).astype(margin.dtype)
-                top = jnp.maximum(values[-1], 0)
+                top = norm(excess)
                 shrunk = self._shrunk(state.weights, jnp.minimum(urgency * top / (1 + top), 1))
                 new, proof = optax.tree.where(step < patience, moved, (shrunk, state.certificate))
                 if before is not None:

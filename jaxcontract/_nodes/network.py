@@ -23,7 +23,7 @@ from .._status import Status, proof_status, raise_on_failure
 from .._verify import Verdict, worst_of
 from .abstract import AbstractNode, Options, Proposal, Settled
 
-_MAX_SLACK = 0.002  # it acts as a lower δ, by about this share of the field's own rates
+_MAX_SLACK = 0.01  # it acts as a lower δ, by about this share of the field's own rates
 _PATIENCE, _COLD_PATIENCE = 12, 200
 
 
