@@ -19,7 +19,8 @@ plugins:
             show_source: false
 nav:
   - Getting started: index.md
-  - Your own model: own-model.md
+  - MLP fields: mlp.md
+  - Your own matrix: own-model.md
   - Extending: extending.md
   - What is guaranteed: guarantees.md
   - Method: method.md

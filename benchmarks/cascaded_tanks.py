@@ -19,7 +19,7 @@ from matplotlib.figure import Figure
 import jaxcontract as jc
 
 # Chosen by four-fold cross-validation on the estimation record alone; --validate repeats it.
-WIDTH, LEAK_PER_SAMPLE, STEPS, LEARNING_RATE, WEIGHT_DECAY = 6, 0.15, 4000, 1e-2, 1e-2
+WIDTH, LEAK_PER_SAMPLE, STEPS, LEARNING_RATE, WEIGHT_DECAY = 2, 0.15, 4000, 1e-2, 1e-2
 INPUT_NOISE = 0.25  # volts, drawn anew at each step, so that one short record is not memorised
 SEEDS, FOLDS = 5, 4
 WARM_UP = 50

@@ -1,6 +1,6 @@
 """Learn four oscillators with an `MLPField`, beside a free MLP, and run both far from their data.
 
-python benchmarks/oscillators.py [--validate]
+python benchmarks/oscillators.py [--validate] [NUMBER ...]
 """
 
 import argparse
@@ -25,7 +25,7 @@ SYSTEMS = {
 }
 SPACING, SAMPLES, REACH, RUNS, SEEDS = 0.2, 50, 1.4, 128, 3
 TIMES = SPACING * np.arange(SAMPLES)
-# Chosen on the pendulum, with the starts of --validate.
+# One setting for all, chosen on the starts of --validate.
 STEPS, LEARNING_RATE, BATCH, WINDOW, COUPLINGS = 6000, 2e-2, 64, 6, 16
 
 
@@ -103,9 +103,12 @@ if __name__ == "__main__":
     parser.add_argument(
         "--validate", action="store_true", help="score other starts than the test's"
     )
-    seed = 2 if parser.parse_args().validate else 3
+    parser.add_argument("numbers", nargs="*", type=int, help="the systems to run, from 0")
+    args = parser.parse_args()
+    seed = 2 if args.validate else 3
     header("system", "model", "error", "worst seed", "ends apart, each seed", "rate", "overshoot")
-    for system, force in SYSTEMS.items():
+    for number in args.numbers or range(len(SYSTEMS)):
+        system, force = list(SYSTEMS.items())[number]
         for name in ("free MLP", "proved", f"proved, {COUPLINGS} couplings"):
             fields = [fit(make(name, seed), records(force, 1)) for seed in range(SEEDS)]
             errors, gaps = np.array([scores(field, records(force, seed)) for field in fields]).T

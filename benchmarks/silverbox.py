@@ -2,7 +2,7 @@
 
     python benchmarks/silverbox.py SNLS80mV.csv
 
-The data are by Wigren and Schoukens, ECC 2013. The test is the multisine, less its first 50 samples.
+The data are by Wigren and Schoukens, ECC 2013. The test is the multisine after 50 samples.
 """
 
 import argparse

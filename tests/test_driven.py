@@ -46,9 +46,9 @@ def fitted(model, u, y, steps):
 def identified(metric):
     y = plant(INPUTS)
     model = jc.DrivenODE(
-        2, 1, width=4, hidden=5, sample_time=SAMPLE_TIME, substeps=2, metric=metric, key=jax.random.key(0),
+        2, 1, width=4, hidden=5, sample_time=SAMPLE_TIME, substeps=2, metric=metric,
         input_mean=INPUTS.mean(0), input_scale=INPUTS.std(0),
-        output_mean=y.mean(), output_scale=y.std(),
+        output_mean=y.mean(), output_scale=y.std(), key=jax.random.key(0),
     )  # fmt: skip
     model, loss = fitted(model, INPUTS, y, 400)
     assert loss < 0.01

@@ -8,9 +8,10 @@ import numpy as np
 import optax
 import pytest
 from cases import approx, gaussian, run
-from oracles import network_gain, network_room
+from oracles import network_gain, network_matrix, network_room
 
 import jaxcontract as jc
+from jaxcontract._nodes.abstract import Options
 from jaxcontract.experiments import load, save
 
 KEY, TIMES = jax.random.key(0), np.array([1.0, 1.3, 2.05, 4.0, 9.0])
@@ -108,6 +109,24 @@ def test_the_goal_is_exact(couplings):
     np.testing.assert_allclose(field(0, goal + 1e-4), near.sum(1) * 1e-4, rtol=0.05, atol=1e-5)
 
 
+@pytest.mark.parametrize("slope", [0.0, 0.9])
+def test_the_distance_covers_the_rise_of_the_inequality(slope):
+    """Slack rests on this. A wide first layer makes the slopes' quadratic term the largest."""
+    field = make(euler_step=0.1, depth=1, activation=jc.LeakyReLU(slope))
+    first = lambda node: node.weights.layers[0]
+    old = eqx.tree_at(first, field.network, 300 * jnp.ones((6, 2)))
+    new, options = eqx.tree_at(first, old, 299 * jnp.ones((6, 2))), Options("full", None)
+    t, pace = np.float64(old.certificate.scales), float(old.certificate.pace)
+    units = np.concatenate([np.full(2, pace**-0.5), 1 / t])
+
+    def matrix(node):
+        plain = described(field) | {"layers": node.weights.layers}
+        return units * network_matrix(plain, np.eye(2), np.diag(t**2), 0) * units[:, None]
+
+    rise = np.linalg.eigvalsh(matrix(new) - matrix(old))[-1]
+    assert rise <= new.distance(old, old.init_memory(options), options) < 3 * rise
+
+
 def test_the_couplings_bound_covers_their_jacobians():
     couplings = shaken(jc.MLPField(5, euler_step=None, couplings=1, key=KEY), 0.5).couplings
     for function in (couplings.forward, couplings.inverse):
@@ -122,7 +141,7 @@ def test_the_report_has_first_derivatives(x64):
     way = optax.tree.sub(shaken(field, 1.0, seed=1), field)
     report = lambda size: jnp.array(optax.tree.add_scale(field, size, way).report())[::2]
     np.testing.assert_allclose(
-        jax.jacobian(report)(0.0), (report(5e-3) - report(-5e-3)) / 1e-2, 0.05
+        jax.jacobian(report)(0.0), (report(1e-3) - report(-1e-3)) / 2e-3, 0.05
     )
     with pytest.raises(NotImplementedError, match="first derivatives"):
         jax.hessian(report)(0.0)

@@ -22,7 +22,7 @@ from .._nodes.network import ContractiveNetwork, parts_of
 from .._spectral.rounding import epsilon
 from .activations import AbstractActivation, Tanh
 from .block import AbstractBlock, check_shapes, one_matrix
-from .fixed_steps import between_steps, known_times, steps_to_reach
+from .fixed_steps import between_steps, steps_to_reach, times_for_steps
 from .mlp_field import MLPField, proved_start
 from .scaling import as_array, per_channel, standardised
 from .survey import check_parts
@@ -174,7 +174,7 @@ class DrivenODE(AbstractBlock):
         unit = max(self.input_scale)
         if self.gain < (least := _LEAST_GAIN * max(self.output_scale) / unit):
             raise ValueError(
-                f"gain={self.gain:g} is unreachable. With these scales it must be at least {least:g}."
+                f"gain={self.gain:g} is unreachable. At these scales the least is {least:g}."
             )
         # Substep by substep, each sample counts as an input that many times.
         factor = math.sqrt(self.substeps) / (self.gain * unit)
@@ -219,11 +219,7 @@ class DrivenODE(AbstractBlock):
 
     def _positions(self, ts: ArrayLike, length: int) -> np.ndarray:
         """Time stamps, counted in samples from the first."""
-        if (times := known_times(ts)) is None:
-            raise TypeError(
-                "ts decides the number of steps, so it cannot be traced: close over it."
-            )
-        if len(times) != length:
+        if len(times := times_for_steps(ts)) != length:
             raise ValueError(f"ts has {len(times)} times, but there are {length} samples.")
         return (times - times[0]) / self.sample_time
 
@@ -309,7 +305,7 @@ class DrivenODE(AbstractBlock):
 
     @eqx.filter_jit
     def report(self) -> GainReport:
-        """The best rate and gain that the weights prove as they are. A search on the host finds them."""
+        """The best rate and gain that the weights prove as they are, by a search on the host."""
         check_parts(self)
         weights, own = parts_of(self.field.network)
         check_precision(one_matrix(weights.linear), "The model's weight")

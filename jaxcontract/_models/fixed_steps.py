@@ -14,6 +14,7 @@ from .._checks import as_count
 from .._control_flow import vary_together
 from .._runge_kutta import STAGES, exp_series
 from .._spectral.rounding import epsilon
+from .scaling import as_array
 
 MAX_STEPS = 10**6
 MAX_DIFFRAX_STEPS = 10**5  # diffrax merges the steps that end within 100 roundoffs of the last
@@ -62,13 +63,19 @@ def _one_step(solver: Any, field: Callable, t: Any, x: Array, h: float, args: An
 
 def known_times(ts: Any) -> np.ndarray | None:
     """Checks a vector of times, and gives it in float64 unless it is traced."""
-    if np.ndim(ts) != 1 or not len(ts):
-        raise ValueError(f"ts must be a vector of times, got shape {np.shape(ts)}.")
+    if (ts := as_array(ts)).ndim != 1 or not len(ts):
+        raise ValueError(f"ts must be a vector of times, got shape {ts.shape}.")
     if isinstance(ts, jax.core.Tracer):
         return None
     times = np.asarray(ts, np.float64)
     if not np.all(np.isfinite(times)) or np.any(np.diff(times) < 0):
         raise ValueError("ts must be finite, and must increase.")
+    return times
+
+
+def times_for_steps(ts: Any) -> np.ndarray:
+    if (times := known_times(ts)) is None:
+        raise TypeError("ts decides the number of steps, so it cannot be traced: close over it.")
     return times
 
 

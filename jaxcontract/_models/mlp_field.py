@@ -23,7 +23,15 @@ from .activations import AbstractActivation, Tanh, check_activation
 from .adaptive_steps import DEFAULT_TOLERANCE, controlled
 from .block import AbstractPart, one_matrix, rounded_up
 from .couplings import Couplings
-from .fixed_steps import MAX_STEPS, SOLVERS, FixedSteps, between_steps, known_times, steps_to_reach
+from .fixed_steps import (
+    MAX_STEPS,
+    SOLVERS,
+    FixedSteps,
+    between_steps,
+    known_times,
+    steps_to_reach,
+    times_for_steps,
+)
 from .scaling import per_channel
 from .survey import check_parts
 
@@ -195,8 +203,8 @@ class MLPField(AbstractPart):
         u = jnp.zeros(0, dtype) if u is None else jnp.atleast_1d(jnp.asarray(u, dtype))
         if u.shape != (self.in_size,):
             raise ValueError(
-                f"The field has in_size={self.in_size}, but was given {u.size} inputs. Pass them as "
-                "diffeqsolve's args: an array, or a diffrax interpolation."
+                f"The field has in_size={self.in_size}, but was given {u.size} inputs. Pass them "
+                "as diffeqsolve's args: an array, or a diffrax interpolation."
             )
         return u
 
@@ -275,11 +283,7 @@ class MLPField(AbstractPart):
         start, elapsed = (jnp.asarray(part, x.dtype) for part in (times[0], times - times[0]))
         if self.euler_step is None:
             return self._solved(x, start, elapsed, u)
-        if known is None:
-            raise TypeError(
-                "ts decides the number of steps, so it cannot be traced: close over it."
-            )
-        positions = (known - known[0]) / self.euler_step
+        positions = (times_for_steps(ts) - times[0]) / self.euler_step
         return self._stepped(
             x, start, jnp.asarray(positions, x.dtype), u, steps_to_reach(positions)
         )
@@ -294,7 +298,7 @@ class MLPField(AbstractPart):
 
     @eqx.filter_jit
     def report(self) -> GainReport:
-        """The best rate and gain that the weights prove as they are. A search on the host finds them.
+        """The best rate and gain that the weights prove as they are, by a search on the host.
 
         The gain is from `u` to `x`, for the exact flow or for Euler's steps.
         """

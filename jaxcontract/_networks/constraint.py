@@ -81,7 +81,7 @@ class MLPContraction:
     def rate(self, growth: float, towards: int = 1) -> float:
         """The inverse of `growth`, rounded up, or down if `towards` is -1."""
         h, nudge = self.euler_step, 4 * np.finfo(float).eps * towards
-        if h is None:
+        if h is None or growth == np.inf:
             return float(growth / 2)
         euler = np.log1p(max(h * growth + nudge * abs(h * growth), -1)) / (2 * h)
         return float(method_rate(self.method, euler * (1 + nudge * np.sign(euler)), h, np, towards))

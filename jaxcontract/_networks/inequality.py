@@ -13,7 +13,10 @@ import equinox as eqx
 import jax.numpy as jnp
 
 from .._spectral.rounding import rounding
+from .constraint import MLPContraction
 from .system import System, Weights
+
+_NEARLY_LINEAR = 0.998  # for slopes of exactly 1 the best scales are infinite
 
 
 class Certificate(eqx.Module):
@@ -58,6 +61,10 @@ class Inequality(NamedTuple):
     step: float  # 0 for the flow
     min_slope: float
     growth: Any
+
+    @classmethod
+    def of(cls, constraint: MLPContraction, growth: Any) -> "Inequality":
+        return cls(constraint.euler_step or 0.0, min(constraint.min_slope, _NEARLY_LINEAR), growth)
 
     def matrix(self, system: System, frame: Frame, xp: Any) -> Any:
         rates, arguments, outputs = frame.applied(system, xp)

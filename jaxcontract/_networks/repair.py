@@ -1,9 +1,9 @@
 """Bring a network into the set: the talk's gradient step, on the certificate and then the weights.
 
 The step descends `½‖K₊‖²`, where `K` is the inequality's matrix. Moving the certificate leaves the
-model alone, so at first it takes nearly all of the step. If the steps run out, the weights go back
-to the last proved ones, and shrink towards a plain decay.
-Every certificate proves that, and under one certificate the set is convex.
+model alone, so at first it takes nearly all of the step. If the steps run out, the weights go
+back to the last proved ones, and shrink towards a plain decay. Every certificate proves that, and
+under one certificate the set is convex.
 """
 
 import dataclasses
@@ -27,7 +27,7 @@ from .inequality import Certificate, Frame, Inequality, overshoot_of
 from .system import System, Units, Weights
 
 _RELAXATION = 2.0
-_CERTIFICATE_WEIGHT = 10.0  # at first, over the mean square of the weights
+_CERTIFICATE_WEIGHT = 30.0  # at first, over the mean square of the weights
 _LAST_WEIGHT = 1e-4  # of that
 _LONGEST_MOVE = 0.3  # of the certificate, in its logarithm
 _MOVE_PER_EXCESS = 2.0  # a longer one would break the directions that only just hold
@@ -50,7 +50,7 @@ def _square(tree: Any) -> Array:
 
 
 def _balanced(gradient: Weights, weights: Weights) -> Weights:
-    """A direction that moves the entries of every matrix alike, as Adam does, and decays the layers.
+    """A direction that moves every matrix alike, as Adam does, and decays the layers.
 
     The gradient itself is mostly on the smallest layer. Following it would crush that one, while
     the optimiser inflates the others, until every step is a large violation.
@@ -75,7 +75,7 @@ class Requirement(NamedTuple):
     @property
     def _inequality(self) -> Inequality:
         growth = self.growth if self.cap is None else jnp.minimum(self.growth, 0)
-        return Inequality(self.constraint.euler_step or 0.0, self.constraint.min_slope, growth)
+        return Inequality.of(self.constraint, growth)
 
     def _system(self, weights: Weights, leak: float | None = None) -> System:
         system = System.of(weights, self.constraint.leak if leak is None else leak, jnp)
@@ -107,7 +107,7 @@ class Requirement(NamedTuple):
         change = frame.applied(self._system(optax.tree.sub(weights, other), leak=0), jnp)
         rates, arguments, outputs = map(norm, change)
         if m:
-            arguments *= 1 + m + m * norm(frame.applied(self._system(other), jnp).arguments)
+            arguments *= 1 + m + 2 * m * norm(frame.applied(self._system(other), jnp).arguments)
         # The square of a change in the arguments only lowers K. The 2 % is for the inverse.
         return 2.04 * ((jax.lax.rsqrt(certificate.pace) + h**0.5) * rates + arguments + outputs)
 

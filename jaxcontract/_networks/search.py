@@ -45,9 +45,6 @@ class Network:
     widths: tuple[int, ...]
     constraint: MLPContraction
 
-    def _inequality(self, growth: float) -> Inequality:
-        return Inequality(self.constraint.euler_step or 0.0, self.constraint.min_slope, growth)
-
     @functools.cached_property
     def pace(self) -> float:
         """About the fastest rate of the field, whether its units are all off or all on."""
@@ -63,7 +60,7 @@ class Network:
 
     def proves(self, system: System, certificate: Certificate, growth: float) -> bool:
         """With half a margin: training in float64 had a whole one, and may round otherwise."""
-        inequality = self._inequality(growth)
+        inequality = Inequality.of(self.constraint, growth)
         try:
             frame = Frame.of(certificate, np)
             matrix = inequality.matrix(system, frame, np)
@@ -96,7 +93,7 @@ class Network:
         system, metric = self.system.closed(), certificate.metric
         multipliers = scipy.linalg.block_diag(metric.T @ metric, np.diag(certificate.scales**2))
         unused = np.zeros(len(multipliers))
-        problem = Problem(system, self._inequality(0), unused, unused, unused)
+        problem = Problem(system, Inequality.of(self.constraint, 0), unused, unused, unused)
         point = problem.tight(multipliers)
         return self._checked(problem, point, self.pace) if point else self._unproved(system)
 
@@ -116,7 +113,10 @@ class Network:
         """Under the cap on the overshoot. It stops early, well inside, at a growth of `enough`."""
         system, cap, pace = self.system.closed(), self.constraint.max_overshoot, self.pace
         size, is_fixed = system.size, self.constraint.is_euclidean
-        pairs, inequality = _pairs(size, system.closed_size, is_fixed), self._inequality(0)
+        pairs, inequality = (
+            _pairs(size, system.closed_size, is_fixed),
+            Inequality.of(self.constraint, 0),
+        )
         for doublings in range(_DOUBLINGS):
             start = np.concatenate([np.ones(size), self._first_scales(doublings) ** 2])
             low, high = 0 * start, _RANGE * start
@@ -144,7 +144,7 @@ class Network:
         """From `u` to `y`, with no cap on the overshoot. `start` proves a lower growth."""
         system = self.system
         shape = scipy.linalg.block_diag(start.metric.T @ start.metric, np.diag(start.scales**2))
-        diagonal, inequality = np.diag(shape), self._inequality(growth)
+        diagonal, inequality = np.diag(shape), Inequality.of(self.constraint, growth)
         pairs = _pairs(system.size, system.closed_size, False)
         # The multipliers must outweigh the outputs, and by no more than they have to.
         least = np.sum(system.outputs[:, : len(shape)] ** 2 / diagonal) / (1 + self.pace) or 1e-30
@@ -156,7 +156,8 @@ class Network:
             return self._unproved(system)
         room = point.level + 1e-100
         is_done = lambda level, gap: gap < _ACCURACY * level + 1e-16 * room
-        return self._checked(problem, problem.minimise(point, room, is_done), 1e-16 * room)
+        best = self._checked(problem, problem.minimise(point, room, is_done), 1e-16 * room)
+        return best if best.level < np.inf else self._checked(problem, point, room)
 
     def fits(self, certificate: Certificate) -> bool:
         return overshoot_of(certificate.metric, np) <= self.constraint.max_overshoot

@@ -53,7 +53,7 @@ def _classifier_1(fields: Fields) -> Fields:
 
 
 def _driven_ode_1(fields: Fields) -> Fields:
-    """`x' = -x + σ(Ax + Uu + b)` is the field whose linear term is `-I` and whose last layer is `I`."""
+    """`x' = -x + σ(Ax + Uu + b)` is the field with `F = -I` and `G = I`."""
     block, log_metric = fields.pop("block"), fields.pop("log_metric")
     matrix, into, cap = matrix_of(block.weight), fields.pop("input_weight"), 1.0
     if log_metric is not None:
