@@ -84,7 +84,7 @@ def mlp_search(data: str | None) -> None:
     sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
     from oracles import network_gain, network_room
 
-    header("report", "time", "rate", "gain", "SCS's gain", "SCS's time for it", "× faster")
+    header("report", "time", "rate", "gain", "SCS's gain", "SCS's two solves", "× faster")
     for solver, size in [("Euler", 2), ("Tsit5", 8)]:
         field = train(*set_up(solver, size, 1.0, True, in_size=1), [], 300)[0]
         time = np.median(interleaved({"report": field.report}, 3)["report"])
@@ -98,7 +98,7 @@ def mlp_search(data: str | None) -> None:
         options = {"solver": "SCS", "eps": 1e-5, "stats": stats}
         best = network_gain(plain, **options)
         is_best = network_room(plain, 1.05 * float(rate), 100, **options) < 1e-6
-        theirs = stats[0].solve_time
+        theirs = sum(solve.solve_time for solve in stats)
         rates = f"{rate:.4f}, and SCS {'cannot' if is_best else 'can'} prove 5 % more"
         ours = f"{size} states, {solver}", duration(time), rates, f"{gain:.4g}"
         row(*ours, f"{best:.4g}", duration(theirs), f"{theirs / time:.0f}")

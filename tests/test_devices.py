@@ -1,5 +1,6 @@
 """Sharding on simulated devices, and lowering for accelerators."""
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -65,11 +66,20 @@ def one_step(matrix):
     return transform.update(update, transform.init(weight), weight)[0].matrix
 
 
+def one_mlp_step(matrix):
+    field = jc.MLPField(6, width=6, depth=1, euler_step=0.1, key=jax.random.key(0))
+    transform, update = jc.keep_contractive(), optax.tree.zeros_like(field)
+    update = eqx.tree_at(lambda field: field.weights.linear, update, 0.2 * matrix)
+    field = optax.apply_updates(field, transform.update(update, transform.init(field), field)[0])
+    return field.weights.linear + field.report().rate + jc.MLPBlock(field, 0.2)(matrix[0])[None]
+
+
 BLOCK = lambda **options: jc.NeuralODE(6, key=jax.random.key(0), **options)
 ON_EACH_DEVICE = {
     "gradient of project": jax.grad(lambda a: jnp.sum(jc.project(a, EULER).matrix ** 2)),
     "log_norm_bounds": lambda a: jc.log_norm_bounds(a, min_slope=0.1).upper[None],
     "keep_contractive": one_step,
+    "mlp": one_mlp_step,
     "block": lambda a: BLOCK(solver=jc.RK4(), num_steps=2)(a[0]),
     "pgd": lambda a: jc.experiments.pgd(lambda x: a @ x, a[0], 0, 0.1, input_range=None),
     "simulate": lambda a: jc.DrivenODE(6, 1, width=6, key=jax.random.key(0)).simulate(a),
@@ -87,7 +97,9 @@ def test_inside_shard_map(kind):
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_the_step_exports_for_accelerators(platform):
-    model = jc.Classifier(20, 3, width=8, key=jax.random.key(0))
+    key = jax.random.key(0)
+    blocks = jc.NeuralODE(8, key=key), jc.MLPBlock(jc.MLPField(8, euler_step=0.5, key=key))
+    model = jc.Classifier(20, 3, width=8, blocks=blocks, key=key)
     optimizer = optax.chain(optax.adam(1e-3), jc.keep_contractive(throw=False))
     leaves, structure = jax.tree.flatten((model, optimizer.init(model)))
 

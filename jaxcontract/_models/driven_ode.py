@@ -291,10 +291,9 @@ class DrivenODE(AbstractBlock):
         field, constant = self.field, lambda values: jnp.asarray(values, self.start.dtype)
         system = System.of(field.weights, 0, jnp).in_units(self._units, jnp)
         levels = constant(self.output_scale) * self.output_bias + constant(self.output_mean)
+        biases: Any = field.offset, jnp.concatenate(field.biases), levels
         parts = []
-        for rows, bias in zip(
-            system, (field.offset, jnp.concatenate(field.biases), levels), strict=True
-        ):
+        for rows, bias in zip(system, biases, strict=True):
             x, z, u = jnp.split(rows, [system.size, system.closed_size], axis=1)
             parts += [x * self.leak, z, u, bias - u @ constant(self.input_mean)]
         return Matrices(*parts)

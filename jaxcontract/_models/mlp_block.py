@@ -80,7 +80,7 @@ class MLPBlock(AbstractBlock):
         # With a goal, each activation is taken twice.
         added = [2 * field.activation.offset(bias) for bias in field.biases]
         added.append(linear * goal + (0 if field.offset is None else norm(field.offset)))
-        gain, offset, relative = 1.0, goal, 0.0
+        gain, offset, relative = jnp.asarray(1.0), jnp.asarray(goal), 0.0
         for layer, constant in zip(field.weights.layers, added, strict=True):
             size = norm_bound(layer)
             gain, offset, relative = (
@@ -88,5 +88,5 @@ class MLPBlock(AbstractBlock):
                 size * offset + constant,
                 relative + 2 * rounding(layer),
             )
-        error = FieldError(relative, linear + gain, jnp.asarray(offset))
+        error = FieldError(relative, linear + gain, offset)
         return self._steps.rounding_error(x, reach, overshoot * jnp.maximum(decay, 1), error)

@@ -166,7 +166,8 @@ def own_rate(
     """The rate and the overshoot under the network's own certificate, if that proves any."""
 
     def find(weights: Weights, own: Certificate | None) -> tuple:
-        return _rate(_best(_network(weights, constraint), own, np.finfo(float).max), constraint)
+        enough = -np.inf if own is None else np.finfo(float).max
+        return _rate(_best(_network(weights, constraint), own, enough), constraint)
 
     system = System.of(_first_order(weights), constraint.leak, jnp).closed()
     number = system.rates[0, 0]

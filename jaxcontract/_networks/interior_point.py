@@ -82,10 +82,17 @@ class Problem(NamedTuple):
         worst = lift @ vectors[:, -1]
         return Point(multipliers, values[-1], np.outer(worst, worst))
 
-    def _traces(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        """`trace(E first E' second)` for all unknowns, where `E = eᵢeⱼᵀ + eⱼeᵢᵀ`."""
-        orders = self.pairs, self.pairs[::-1]
-        return sum(first[j][:, k] * second.T[i][:, m] for i, j in orders for k, m in orders)
+    def _traces(self, terms: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
+        """`Σ trace(E U E' V)` over the terms `(U, V)`, for all unknowns `E = eᵢeⱼᵀ + eⱼeᵢᵀ`."""
+        orders, (rows, cols) = (self.pairs, self.pairs[::-1]), self.pairs
+        left = np.stack([u[j] for u, _ in terms for _, j in orders], axis=1)
+        right = np.stack([v.T[i] for _, v in terms for i, _ in orders], axis=1)
+        # The unknowns off the diagonal come first, and lie in the metric's corner.
+        off = np.count_nonzero(rows != cols)
+        size = cols[:off].max(initial=-1) + 1
+        corner = left[..., :size].mT @ right[..., :size]
+        on_diagonal = 2 * np.einsum("ktl,ktl->kl", left, right)[:, rows[off:]]
+        return np.hstack([(corner + corner.mT)[:, rows[:off], cols[:off]], on_diagonal])
 
     def _direction(
         self, point: Point, slacks: _Blocks, duals: _Blocks, mu: float
@@ -96,9 +103,8 @@ class Problem(NamedTuple):
         entries = lambda matrix: (matrix + matrix.T)[tuple(self.pairs)]
         za, zb, sa, sb = (side @ middle for middle in (point.dual, inverses[0]) for side in (a, b))
         mixed = sb @ a.T
-        hessian = (self._traces(zb @ b.T, sa @ a.T) + self._traces(za @ a.T, sb @ b.T)) / 4
-        hessian += self._traces(zb @ a.T, mixed) / 2
-        hessian = _sym(hessian + sum(map(self._traces, duals[1:], inverses[1:])))
+        terms = [(zb @ b.T, sa @ a.T / 4), (za @ a.T, sb @ b.T / 4), (zb @ a.T, mixed / 2)]
+        hessian = _sym(self._traces([*terms, *zip(duals[1:], inverses[1:], strict=True)]))
         with_level = -entries(zb @ head @ sa.T + za @ head @ sb.T)[:, None] / 2
         on_level = np.sum(head @ point.dual * (inverses[0] @ head), keepdims=True)
         hessian = np.block([[hessian, with_level], [with_level.T, on_level]])

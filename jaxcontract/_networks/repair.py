@@ -26,7 +26,7 @@ from .constraint import MAX_FULL_METRIC, MLPContraction
 from .inequality import Certificate, Frame, Inequality, overshoot_of
 from .system import System, Units, Weights
 
-_RELAXATION = 2.0
+_RELAXATION = 2.0  # in training, where a step that ends deeper spares the next ones
 _CERTIFICATE_WEIGHT = 30.0  # at first, over the mean square of the weights
 _LAST_WEIGHT = 1e-4  # of that
 _LONGEST_MOVE = 0.3  # of the certificate, in its logarithm
@@ -125,7 +125,7 @@ class Requirement(NamedTuple):
         centre = optax.tree.zeros_like(weights)
         if weights.has_linear:
             rate = self.decay(weights)[0] - self.constraint.leak
-            identity = jnp.eye(*weights.linear.shape, dtype=rate.dtype)
+            identity = jnp.eye(weights.size, weights.linear.shape[1], dtype=rate.dtype)
             centre = dataclasses.replace(centre, linear=-rate * identity)
         return jax.tree.map(lambda old, end: old + fraction * (end - old), weights, centre)
 
@@ -148,7 +148,13 @@ class Requirement(NamedTuple):
         return Certificate(metric, scales, certificate.pace)
 
     def _descended(
-        self, state: Repaired, frame: Frame, pull_back: Callable, excess: Array, priority: Array
+        self,
+        state: Repaired,
+        frame: Frame,
+        pull_back: Callable,
+        excess: Array,
+        priority: Array,
+        is_cold: bool,
     ) -> tuple[Weights, Certificate]:
         """A Polyak step. `priority` is the weight of the certificate's part."""
         by_weights, by_frame = pull_back(excess)
@@ -162,12 +168,12 @@ class Requirement(NamedTuple):
         by_scales, shares = by_frame.scales * frame.scales, jnp.diagonal(excess)
         own = shares[size : size + len(by_scales)]
         along_scales = by_scales * jnp.sum(shares) / (2 * own + 0.6 * jnp.mean(own) + tiny(own))
-        along_weights = _balanced(by_weights, state.weights)
+        along_weights = by_weights if is_cold else _balanced(by_weights, state.weights)
 
         priority /= _square(state.weights) / optax.tree.size(state.weights) + epsilon(own) ** 2
         fall = priority * (_square(by_metric) + jnp.sum(by_scales * along_scales))
         fall = fall + optax.tree.vdot(by_weights, along_weights) + tiny(fall)
-        length = _RELAXATION * _square(excess) / fall
+        length = (1 if is_cold else _RELAXATION) * _square(excess) / fall
         largest = jnp.maximum(norm(by_metric), jnp.max(jnp.abs(along_scales))) + tiny(fall)
         longest = jnp.minimum(_LONGEST_MOVE, _MOVE_PER_EXCESS * norm(excess))
         stride = jnp.minimum(length * priority, longest / largest)
@@ -206,7 +212,7 @@ class Requirement(NamedTuple):
                 count = state.weights.size + _FEW
                 excess = few_positive_part(add_diagonal(matrix, aim), -2.0, count, step >= patience)
                 priority = _CERTIFICATE_WEIGHT * _LAST_WEIGHT**progress
-                moved = self._descended(state, frame, pull_back, excess, priority)
+                moved = self._descended(state, frame, pull_back, excess, priority, before is None)
                 urgency = 2 ** (step - patience).astype(margin.dtype)
                 top = norm(excess)
                 shrunk = self._shrunk(state.weights, jnp.minimum(urgency * top / (1 + top), 1))
@@ -215,7 +221,8 @@ class Requirement(NamedTuple):
                     retreat = self._shrunk(before, slack + 2 * margin), certificate
                     new, proof = optax.tree.where(step == patience, retreat, (new, proof))
                 proof = dataclasses.replace(proof, pace=self.decay(new)[1])
-                return Repaired(*store(new, proof), proved, step + 1)
+                new, proof = store(new, proof)
+                return Repaired(new, proof, proved, step + 1)
 
             return rarely(~proved, move, state)._replace(proved=proved)
 

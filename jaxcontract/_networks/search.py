@@ -110,7 +110,9 @@ class Network:
         return scales
 
     def least_growth(self, enough: float = -np.inf) -> Bound:
-        """Under the cap on the overshoot. It stops early, well inside, at a growth of `enough`."""
+        """Under the cap on the overshoot. It stops early if it is below `enough`, or
+        if that is given and the constraint is clearly out of reach.
+        """
         system, cap, pace = self.system.closed(), self.constraint.max_overshoot, self.pace
         size, is_fixed = system.size, self.constraint.is_euclidean
         pairs, inequality = (
@@ -131,6 +133,8 @@ class Network:
         target = float(self.constraint.growth(np.float64))
 
         def is_done(level: float, gap: float) -> bool:
+            if enough > -np.inf and level - 10 * gap > target:
+                return True
             is_clear = level <= target or level - gap > target
             return (
                 level < enough or gap < 1e-10 * pace or (is_clear and gap < _ACCURACY * abs(level))

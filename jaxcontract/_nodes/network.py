@@ -136,9 +136,8 @@ class ContractiveNetwork(AbstractNode):
 
     @eqx.filter_jit
     def project(self, options: Options) -> Self:
-        requirement = self._requirement(self._growth())
-
         def of_one(node: Self) -> tuple[Self, Status]:
+            requirement = node._requirement(node._growth())
             weights, own = node.weights, optax.tree.cast(node.certificate, node.weights.dtype)
             if not own:
                 proof = node._search()
