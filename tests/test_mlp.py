@@ -157,7 +157,7 @@ def test_a_leak_in_place_of_a_linear_term_and_a_schedule():
     assert (
         network_room(described(last, c), -0.8, 1)
         > -1e-7
-        > network_room(described(last, c), -0.9, 1)
+        > network_room(described(params, c), -0.8, 1)
     )
 
 

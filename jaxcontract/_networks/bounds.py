@@ -1,21 +1,19 @@
 """A network's rate, overshoot and gain: found on the host, and callable from `jit`."""
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import threadpoolctl
 from jaxtyping import Array, Float
 
 from .._no_derivative import first_order_only
 from .._spectral.rounding import epsilon, tiny
 from .._verify import Verdict
 from .constraint import MLPContraction
+from .host import LARGEST_ENTRY, in_float64, on_host, small_linear_algebra
 from .inequality import Certificate, overshoot_of
 from .search import Bound, Network
 from .system import System, Units, Weights
@@ -23,8 +21,6 @@ from .witness import worst_slopes
 
 _QUICK = 600  # unknowns. With more, a certificate that is good enough ends the search.
 _UNROLLED = 256  # units, up to which the substeps of a sample are searched as one step
-_LARGEST_ENTRY = 1e30
-_THREADS = threadpoolctl.ThreadpoolController()
 
 
 class GainReport(NamedTuple):
@@ -40,35 +36,6 @@ class GainReport(NamedTuple):
     rate: Float[Array, ""]
     overshoot: Float[Array, ""]
     gain: Float[Array, ""]
-
-
-@contextlib.contextmanager
-def _small_linear_algebra() -> Iterator[None]:
-    # NumPy and SciPy each bring BLAS threads, which spin against each other 50 times over.
-    with _THREADS.limit(limits=1, user_api="blas"), np.errstate(all="ignore"):
-        yield
-
-
-def _in_float64(tree: Any) -> Any:
-    return jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), tree)
-
-
-def _on_host(function: Callable, like: Any, *arguments: Any) -> Any:
-    """Run `function` in float64. Its result gets the shapes and dtypes of `like`."""
-    shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), like)
-
-    def call(*values: Any) -> Any:
-        with _small_linear_algebra():
-            values = _in_float64(values)
-            is_tame = all(np.all(np.abs(leaf) < _LARGEST_ENTRY) for leaf in jax.tree.leaves(values))
-            unbounded = lambda: jax.tree.map(lambda to: np.full(to.shape, np.inf), shapes)
-            result = function(*values) if is_tame else unbounded()
-            return jax.tree.map(lambda value, to: np.asarray(value, to.dtype), result, shapes)
-
-    arguments = jax.lax.stop_gradient(arguments)
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(arguments)):
-        return jax.pure_callback(call, shapes, *arguments, vmap_method="sequential")
-    return jax.tree.map(jnp.asarray, call(*arguments))
 
 
 def _network(weights: Weights, constraint: MLPContraction) -> Network:
@@ -106,17 +73,17 @@ def find_certificate(
             best = _squared_gain(_in_units(network, cap), growth, best)
         return best.certificate
 
-    return _on_host(find, Certificate.plain(weights), weights)
+    return on_host(find, Certificate.plain(weights), weights)
 
 
 def verdict_on(
     weights: Weights, own: Certificate | None, constraint: MLPContraction, cap: Units | None
 ) -> Verdict:
     """On one network, as stored."""
-    if max(np.abs(leaf).max() for leaf in jax.tree.leaves(weights)) > _LARGEST_ENTRY:
-        raise ValueError(f"The field has weights beyond the limit of {_LARGEST_ENTRY:g}.")
-    with _small_linear_algebra():
-        (weights, own), target = _in_float64((weights, own)), float(constraint.growth(np.float64))
+    if max(np.abs(leaf).max() for leaf in jax.tree.leaves(weights)) > LARGEST_ENTRY:
+        raise ValueError(f"The field has weights beyond the limit of {LARGEST_ENTRY:g}.")
+    with small_linear_algebra():
+        (weights, own), target = in_float64((weights, own)), float(constraint.growth(np.float64))
         network, (size, units) = _network(weights, constraint), (weights.size, sum(weights.widths))
         posed = network.system.closed() if cap is None else _in_units(network, cap).system
         is_proved = own is not None and network.fits(own) and network.proves(posed, own, target)
@@ -171,7 +138,7 @@ def own_rate(
 
     system = System.of(_first_order(weights), constraint.leak, jnp).closed()
     number = system.rates[0, 0]
-    rate, slope, overshoot = _on_host(find, (number, system, number), weights, own)
+    rate, slope, overshoot = on_host(find, (number, system, number), weights, own)
     return _with_slope(rate, slope, system), overshoot * (1 + epsilon(number) * (overshoot > 1))
 
 
@@ -209,7 +176,7 @@ def report_on(
     system = System.of(_first_order(weights), constraint.leak, jnp)
     number, closed, open_ = system.rates[0, 0], system.closed(), sampled(system, jnp)
     like = (number, closed, number), number, open_
-    (rate, by_closed, overshoot), gain, by_open = _on_host(find, like, weights, own)
+    (rate, by_closed, overshoot), gain, by_open = on_host(find, like, weights, own)
     overshoot = overshoot * (1 + epsilon(number) * (overshoot > 1))
     return GainReport(
         _with_slope(rate, by_closed, closed), overshoot, _with_slope(gain, by_open, open_)
