@@ -152,8 +152,9 @@ def test_a_trajectory_keeps_its_rate_between_steps():
 
 def test_a_looser_delta_in_training_is_not_trusted(tmp_path):
     model = jc.DrivenODE(1, 1, width=4, key=KEY)
-    history, _ = run(optax.chain(optax.adam(0.3), jc.keep_contractive(delta=0.5)), model)
-    model = jax.tree.map(lambda h: h[-1], history)
+    transform, still = jc.keep_contractive(delta=0.5), optax.tree.zeros_like(model)
+    update = eqx.tree_at(lambda m: m.field.weights.linear, still, 1.2 * jnp.eye(4, 5))
+    model = optax.apply_updates(model, transform.update(update, transform.init(model), model)[0])
     export_matrices(tmp_path / "plant.npz", model)
     assert np.load(tmp_path / "plant.npz")["delta"] >= model.report().rate > 0
     block = jc.NeuralODE(4, delta=-0.02, leak=1.0, activation=jc.Tanh(), key=KEY)
