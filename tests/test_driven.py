@@ -180,6 +180,14 @@ def test_saves_loads_and_continues_a_long_record(tmp_path):
     np.testing.assert_allclose(rest, whole[200:400], rtol=1e-4)
 
 
+def test_the_export_claims_no_rate_that_its_certificate_does_not_prove(tmp_path):
+    model = jc.DrivenODE(1, 1, width=2, key=jax.random.key(0))
+    model = eqx.tree_at(lambda m: m.field.network.certificate.scales, model, jnp.full(16, 1e-9))
+    export_matrices(tmp_path / "plant.npz", model)
+    with np.load(tmp_path / "plant.npz") as exported:
+        assert exported["delta"] == np.inf and exported["rate"] < 0
+
+
 def test_an_expanding_model_has_no_gain():
     model = jc.DrivenODE(1, 1, width=2, delta=None, key=jax.random.key(0))
     model = eqx.tree_at(lambda m: m.field.weights.linear, model, jnp.eye(2, 3))

@@ -215,6 +215,12 @@ def test_bad_selections(where, layout, message):
         jc.verify_params(network(2) | {"b": jnp.ones(3)}, FLOW, where=where, layout=layout)
 
 
+def test_a_frozen_linear_term_is_not_taken_for_an_absent_one():
+    c = jc.MLPContraction(euler_step=None, leak=1.0)
+    with pytest.raises(ValueError, match="frozen"):
+        jc.keep_contractive(c, **SELECT).init(network() | {"F": None})
+
+
 def test_weights_that_are_not_finite():
     params = network() | {"F": jnp.full((SIZE, SIZE), jnp.nan)}
     for call in (jc.verify_params, jc.project_params):

@@ -28,6 +28,7 @@ class GainReport(NamedTuple):
 
     Attributes:
         rate: Under one input, two states obey `‖Δx(t)‖ ≤ overshoot · exp(rate · t) ‖Δx(0)‖`.
+            With fixed steps that is at the end of each, and not where states are interpolated.
         overshoot: The condition number of the metric that proves this rate.
         gain: From one state, two inputs obey `‖Δy‖₂ ≤ gain · ‖Δu‖₂`, over any length of time. The
             output of a field is its state. It is infinite unless the rate is negative.
@@ -128,11 +129,13 @@ def _rate(bound: Bound, constraint: MLPContraction) -> tuple[float, System, floa
 
 
 def own_rate(
-    weights: Weights, own: Certificate | None, constraint: MLPContraction
+    weights: Weights, own: Certificate | None, constraint: MLPContraction, may_search: bool = True
 ) -> tuple[Array, Array]:
-    """The rate and the overshoot under the network's own certificate, if that proves any."""
+    """The rate and the overshoot under its own certificate, or if that proves none, by a search."""
 
     def find(weights: Weights, own: Certificate | None) -> tuple:
+        if own is not None and not may_search:
+            return _rate(_network(weights, constraint).growth_under(own), constraint)
         enough = -np.inf if own is None else np.finfo(float).max
         return _rate(_best(_network(weights, constraint), own, enough), constraint)
 

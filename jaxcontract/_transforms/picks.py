@@ -15,6 +15,8 @@ from .._networks.system import Weights, chain_fault
 from .._nodes.contractive import PickedMatrix
 from .._nodes.network import ContractiveNetwork
 
+_ABSENT = ()  # not `None`, which is what a frozen weight looks like
+
 
 @dataclasses.dataclass(frozen=True)
 class Marker:
@@ -35,7 +37,7 @@ class Layers:
     Attributes:
         weights: The layers' matrices in the order that they are applied, without the biases; or an
             `eqx.nn.MLP`, whose activations are then checked too.
-        linear: The square matrix of the linear term, if there is one.
+        linear: The square matrix of the linear term, if there is one. It cannot be frozen.
         in_size: If the first layer takes `concatenate([x, u])`, the size of `u`, time included.
 
     Example:
@@ -49,7 +51,7 @@ class Layers:
     """
 
     weights: Any
-    linear: Any = None
+    linear: Any = _ABSENT
     in_size: int = 0
 
 
@@ -104,9 +106,10 @@ def _network_pick(layers: Layers, constraint: MLPContraction, layout: str) -> Pi
         ((other, flipped),) = shapes.items()
         hint = "" if chain_fault(flipped, layers.in_size) else f" They do with layout={other!r}."
         raise ValueError(f"The layers do not chain with layout={layout!r}: {fault}.{hint}")
-    markers += [] if layers.linear is None else [_marker(layers.linear)]
+    has_linear = layers.linear is not _ABSENT
+    markers += [_marker(layers.linear)] if has_linear else []
     indices = tuple(marker.index for marker in markers)
-    return Pick(indices, constraint, layout == "x@A", layers.linear is not None)
+    return Pick(indices, constraint, layout == "x@A", has_linear)
 
 
 def picks_in(result: Any, constraint: Any, layout: str) -> list[Pick]:

@@ -32,7 +32,7 @@ def export_matrices(path: str | os.PathLike[str], model: DrivenODE) -> None:
     weights, own = parts_of(field.network)
     if own is not None:
         # What the certificate proves, which is not the declared δ if a schedule ended looser.
-        delta = own_rate(weights, own, field.constraint)[0] * leak
+        delta = own_rate(weights, own, field.constraint, may_search=False)[0] * leak
         numbers |= {"metric": own.metric, "scales": own.scales / leak**0.5, "delta": delta}
     contents: dict[str, Any] = {
         name: np.asarray(value, np.float64) for name, value in numbers.items()
