@@ -2,6 +2,9 @@
 
 from ._constraint import Contraction
 from ._critical_slope import SlopeBracket, critical_slope
+from ._fitting.records import fit_records
+from ._fitting.result import Fit
+from ._fitting.trajectories import fit_trajectories
 from ._log_norm import LogNormBounds, log_norm, log_norm_bounds
 from ._models.activations import (
     ELU,
@@ -47,6 +50,7 @@ __all__ = [
     "Contraction",
     "Contractive",
     "DrivenODE",
+    "Fit",
     "GainReport",
     "GradientFlow",
     "KeepContractiveState",
@@ -74,6 +78,8 @@ __all__ = [
     "Verdict",
     "certified_radius",
     "critical_slope",
+    "fit_records",
+    "fit_trajectories",
     "keep_contractive",
     "lipschitz_bound",
     "log_norm",

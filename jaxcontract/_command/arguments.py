@@ -8,6 +8,9 @@ _DATA = (
     "a folder of IDX files, an .npz, or a tensorflow-datasets name (default: scikit-learn's digits)"
 )
 _MATRIX = "a matrix in .npy, .npz, .mat, Octave, Matrix Market or delimited text"
+_TABLE = "delimited text, gzipped or not, or a .mat file"
+_ROWS = "the rows of data to take, counted from 0 and without STOP"
+WARM_UP = 50  # samples
 
 
 class _Parser(argparse.ArgumentParser):
@@ -27,12 +30,58 @@ def _add_constraint(parser: argparse.ArgumentParser) -> None:
     integrator.add_argument("--euler-step", type=float, metavar="H", help="for Euler steps of H")
 
 
+def _rows(text: str) -> slice:
+    if not (found := re.fullmatch(r"(\d*):(\d*)", text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form START:STOP, as in 0:5000")
+    return slice(*(int(end) if end else None for end in found.groups()))
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 up")
+    return int(text)
+
+
+def _add_identify(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("files", nargs="+", metavar="FILE", help=f"{_TABLE}; each is a record")
+    for side in ("--inputs", "--outputs"):
+        parser.add_argument(side, nargs="+", required=True, metavar="NAME", help="their columns")
+    parser.add_argument("--sample-time", type=float, required=True, metavar="H")
+    parser.add_argument("--out", required=True, metavar="DIR", help="where to save the model")
+    parser.add_argument(
+        "--rows", type=_rows, nargs="+", default=[slice(None)], metavar="START:STOP",
+        help=f"{_ROWS}; each range is a record",
+    )  # fmt: skip
+    parser.add_argument("--order", type=int, metavar="N", help="states (default: from the data)")
+    parser.add_argument("--hidden", type=int, metavar="N", help="units (default: from the data)")
+    parser.add_argument("--delta", type=float, help="the rate, negative (default: from the data)")
+    parser.add_argument("--gain", type=float, help="a bound to keep, from inputs to outputs")
+    parser.add_argument("--seed", type=_count, default=0, metavar="N")
+
+
+def _add_predict(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="DIR", help="what identify --out wrote")
+    parser.add_argument("file", metavar="FILE", help=_TABLE)
+    parser.add_argument("--out", required=True, metavar="FILE", help="a .csv or .tsv to write")
+    parser.add_argument("--force", action="store_true", help="replace --out if it exists")
+    for side in ("--inputs", "--outputs"):
+        parser.add_argument(side, nargs="+", metavar="NAME", help="(default: as in identify)")
+    parser.add_argument("--rows", type=_rows, default=slice(None), metavar="START:STOP", help=_ROWS)
+    parser.add_argument(
+        "--warm-up", type=_count, default=WARM_UP, metavar="N",
+        help="measured outputs that set the state; 0 takes the learnt one (default: %(default)s)",
+    )  # fmt: skip
+
+
 def make_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="jaxcontract", description="Provably contractive neural ODEs.")
     parser.add_argument(
         "--version", action="version", version=importlib.metadata.version("jaxcontract")
     )
     commands = parser.add_subparsers(dest="command", required=True)
+
+    _add_identify(commands.add_parser("identify", help="fit a proved model to inputs and outputs"))
+    _add_predict(commands.add_parser("predict", help="simulate such a model on new inputs"))
 
     train = commands.add_parser("train", help="train a classifier and verify it")
     train.add_argument("--data", help=_DATA)

@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+from pathlib import Path
 from typing import Any
 
 from .._constraint import Contraction
@@ -29,6 +30,11 @@ def constraint_from(args: argparse.Namespace) -> Contraction:
         delta=args.delta or 0.0,
         leak=args.leak or 0.0,
     )
+
+
+def check_out(args: argparse.Namespace) -> None:
+    if Path(args.out).exists() and not args.force:
+        raise FileExistsError(f"{args.out} exists already; pass --force to replace it")
 
 
 def verdict_fields(verdict: Verdict) -> dict[str, Any]:

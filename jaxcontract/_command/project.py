@@ -1,7 +1,6 @@
 """`jaxcontract project`."""
 
 import argparse
-from pathlib import Path
 
 import jax
 
@@ -9,23 +8,18 @@ from .._project import project
 from .._status import Status
 from .._verify import verify
 from ..experiments._files.matrices import check_writable, read_matrix, write_matrix
-from .common import EXIT_STATUS, constraint_from
-
-
-def _check_free(args: argparse.Namespace) -> None:
-    if Path(args.out).exists() and not args.force:
-        raise FileExistsError(f"{args.out} exists already; pass --force to replace it")
+from .common import EXIT_STATUS, check_out, constraint_from
 
 
 def run(args: argparse.Namespace) -> int:
     constraint = constraint_from(args)
-    _check_free(args)
+    check_out(args)
     check_writable(args.out)
     matrix = read_matrix(args.file, args.name)
     with jax.enable_x64(True):
         result = project(matrix, constraint, perturbation=args.perturbation)
         verdict = verify(result.matrix, constraint, result.certificate)
-        _check_free(args)  # another run may have written it meanwhile
+        check_out(args)  # another run may have written it meanwhile
         write_matrix(args.out, result.matrix)
         if result.status != Status.successful:
             print("The solver stopped early: the result is admissible, but a nearer one may exist.")

@@ -4,19 +4,19 @@ import argparse
 import dataclasses
 from pathlib import Path
 
+from tqdm import tqdm
+
 from .._models.certify import lipschitz_bound
 from .._transforms.params import verify_params
 from .._verify import outward
 from ..experiments import RECIPES, attacked_accuracy, certified_accuracy, fgsm, load_data, train
-from ..experiments._classification.training import check_free
-from ..experiments._extras import require
+from ..experiments._files.models import check_free
 from .common import EXIT_STATUS
 
 _ATTACK_SIZE, _RADIUS = 0.06, 1.0
 
 
 def run(args: argparse.Namespace) -> int:
-    progress_bar = require("tqdm", "experiments").tqdm
     changes = {
         name: getattr(args, name) for name in ("delta", "epochs") if getattr(args, name) is not None
     }
@@ -28,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
         recipe = recipe.sized_for(data)
 
     # The delay keeps an empty bar from standing above an error in the arguments.
-    with progress_bar(total=recipe.epochs, unit="epoch", desc=data.name, delay=1e-3) as bar:
+    with tqdm(total=recipe.epochs, unit="epoch", desc=data.name, delay=1e-3) as bar:
 
         def show(finished: int, loss: float) -> None:
             bar.set_postfix(loss=f"{loss:.4f}", refresh=False)

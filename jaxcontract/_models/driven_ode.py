@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -24,6 +25,7 @@ from .activations import AbstractActivation, Tanh
 from .block import AbstractBlock, check_shapes, one_matrix
 from .fixed_steps import between_steps, steps_to_reach, times_for_steps
 from .mlp_field import MLPField, proved_start
+from .operating_point import estimated_state, linearized
 from .scaling import as_array, per_channel, standardised
 from .survey import check_parts
 
@@ -56,6 +58,17 @@ class Matrices(NamedTuple):
     d: Array
 
 
+def gain_units(gain: float, input_scale: Any, output_scale: Any, substeps: int = 1) -> Units:
+    """The factors on standardised signals under which this gain becomes 1."""
+    unit = max(input_scale)
+    if gain < (least := _LEAST_GAIN * max(output_scale) / unit):
+        raise ValueError(f"gain={gain:g} is unreachable. At these scales the least is {least:g}.")
+    # Substep by substep, each sample counts as an input that many times.
+    factor = math.sqrt(substeps) / (gain * unit)
+    inputs = tuple(float(scale / unit) for scale in input_scale)
+    return Units(inputs, tuple(float(scale * factor) for scale in output_scale))
+
+
 class DrivenODE(AbstractBlock):
     """`x' = Fx + Gz + Bu + c` and `y = Cx + Ez + Du + d`, with `z = σ(Hx + Jz + Uu + b)`.
 
@@ -81,6 +94,8 @@ class DrivenODE(AbstractBlock):
     input_scale: tuple[float, ...] = eqx.field(static=True)
     output_mean: tuple[float, ...] = eqx.field(static=True)
     output_scale: tuple[float, ...] = eqx.field(static=True)
+    input_names: tuple[str, ...] = eqx.field(static=True, default=())
+    output_names: tuple[str, ...] = eqx.field(static=True, default=())
 
     def __init__(
         self,
@@ -102,6 +117,8 @@ class DrivenODE(AbstractBlock):
         input_scale: ArrayLike = 1.0,
         output_mean: ArrayLike = 0.0,
         output_scale: ArrayLike = 1.0,
+        input_names: Sequence[str] = (),
+        output_names: Sequence[str] = (),
     ):
         """Build a model that is admissible from the start.
 
@@ -123,6 +140,8 @@ class DrivenODE(AbstractBlock):
             input_scale: What each input channel is then divided by.
             output_mean: The level of each output channel.
             output_scale: The size of each output channel.
+            input_names: The columns that `jaxcontract predict` reads.
+            output_names: The columns that it writes.
         """
         in_size, out_size = as_count(in_size, "in_size"), as_count(out_size, "out_size")
         self.sample_time = as_positive(sample_time, "sample_time")
@@ -138,6 +157,7 @@ class DrivenODE(AbstractBlock):
         self.input_scale = per_channel(input_scale, in_size, "input_scale", positive=True)
         self.output_mean = per_channel(output_mean, out_size, "output_mean", positive=False)
         self.output_scale = per_channel(output_scale, out_size, "output_scale", positive=True)
+        self.input_names, self.output_names = tuple(input_names), tuple(output_names)
         self.output_bias, self.start = jnp.zeros(out_size), jnp.zeros(as_count(width, "width"))
         field_key, start_key = jax.random.split(key)
         field = MLPField(
@@ -163,6 +183,9 @@ class DrivenODE(AbstractBlock):
         for side, size in (("input", field.in_size), ("output", outputs)):
             for name in (f"{side}_mean", f"{side}_scale"):
                 per_channel(getattr(self, name), size, name, positive=name.endswith("scale"))
+            names = getattr(self, f"{side}_names")
+            if len(names) not in (0, size) or not all(isinstance(name, str) for name in names):
+                raise ValueError(f"{side}_names must be {size} strings, got {names}.")
         if getattr(field.network, "cap", None) != self._cap(field.delta):
             raise ValueError(f"This field was not built to keep gain={self.gain} in these units.")
 
@@ -171,15 +194,7 @@ class DrivenODE(AbstractBlock):
             return None
         if delta is None or delta > 0:
             raise ValueError("No gain is reachable unless the model contracts: set delta <= 0.")
-        unit = max(self.input_scale)
-        if self.gain < (least := _LEAST_GAIN * max(self.output_scale) / unit):
-            raise ValueError(
-                f"gain={self.gain:g} is unreachable. At these scales the least is {least:g}."
-            )
-        # Substep by substep, each sample counts as an input that many times.
-        factor = math.sqrt(self.substeps) / (self.gain * unit)
-        inputs = tuple(scale / unit for scale in self.input_scale)
-        return Units(inputs, tuple(scale * factor for scale in self.output_scale))
+        return gain_units(self.gain, self.input_scale, self.output_scale, self.substeps)
 
     @property
     def leak(self) -> float:
@@ -285,6 +300,18 @@ class DrivenODE(AbstractBlock):
     ) -> Float[Array, "*batch samples+1 width"]:
         """The state at each sample and, without `ts`, the one from which a next record starts."""
         return self._simulate(inputs, initial_state, ts)[1]
+
+    def estimate_state(
+        self,
+        inputs: Float[ArrayLike, "samples inputs"],
+        outputs: Float[ArrayLike, "samples outputs"],
+    ) -> Float[Array, " width"]:
+        """The initial state that best explains a record's first samples, on the host."""
+        return jnp.asarray(estimated_state(self, inputs, outputs), self.start.dtype)
+
+    def linearize(self, u: ArrayLike | None = None) -> "scipy.signal.StateSpace":
+        """The discrete model of small changes, at rest under `u`, or under `input_mean`."""
+        return linearized(self, self.input_mean if u is None else u)
 
     def matrices(self) -> Matrices:
         """The plain matrices, in the caller's units."""

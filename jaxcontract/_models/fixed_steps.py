@@ -49,7 +49,7 @@ class UnitSteps(diffrax.ConstantStepSize):
         return keep, start, start + 1, *rest
 
 
-def _one_step(solver: Any, field: Callable, t: Any, x: Array, h: float, args: Any) -> Array:
+def one_step(solver: Any, field: Callable, t: Any, x: Array, h: Any, args: Any) -> Array:
     if type(solver) is diffrax.Euler:
         term = diffrax.ODETerm(lambda _, x, args: field(t, x, args))
         return solver.step(term, 0.0, h, x, args, None, False)[0].astype(x.dtype)
@@ -107,7 +107,7 @@ class FixedSteps(NamedTuple):
         """The last state, and all the states after the first."""
 
         def advance(x: Array, t: Array) -> tuple[Array, Array]:
-            x = _one_step(self.solver, self.field, t, x, self.step, args)
+            x = one_step(self.solver, self.field, t, x, self.step, args)
             return x, x
 
         # The state takes on the dtype and the mesh axes that a step would give it.

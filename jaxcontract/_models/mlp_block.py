@@ -63,7 +63,7 @@ class MLPBlock(AbstractBlock):
         one_matrix(self.field.weights.linear)
         rate, overshoot = own_rate(*parts_of(self.field.network), self.field.constraint)
         duration = self.t1 if self.field.is_exact_flow else self._steps.num_steps * self._steps.step
-        return overshoot * self.field.distortion() ** 2, exp_bound(rate * duration)
+        return overshoot * math.prod(self.field.distortion()), exp_bound(rate * duration)
 
     def lipschitz(self, exact_flow: bool) -> Float[Array, ""]:
         if self.field.is_exact_flow and not exact_flow:

@@ -56,6 +56,13 @@ def proved_start(
     return weights, Certificate(jnp.eye(size), scales, jnp.asarray(room, linear.dtype))
 
 
+def _levels(size: int, goal: Any, mean: Any, scale: Any) -> list:
+    if goal is not None and mean is not None:
+        raise ValueError("The goal is the centre of the state, so give no mean with it.")
+    named = {"goal": goal, "mean": mean, "scale": scale}.items()
+    return [x if x is None else per_channel(x, size, name, name == "scale") for name, x in named]
+
+
 class MLPField(AbstractPart):
     """The field `x' = Fx + Bu + MLP(x, u)`, kept contractive in a learnt metric.
 
@@ -80,6 +87,8 @@ class MLPField(AbstractPart):
     delta: float | None = eqx.field(static=True)
     max_overshoot: float = eqx.field(static=True)
     goal: tuple[float, ...] | None = eqx.field(static=True)
+    mean: tuple[float, ...] | None = eqx.field(static=True, default=None)
+    scale: tuple[float, ...] | None = eqx.field(static=True, default=None)
 
     def __init__(
         self,
@@ -96,6 +105,8 @@ class MLPField(AbstractPart):
         goal: ArrayLike | None = None,
         couplings: int = 0,
         method: str = "euler",
+        mean: ArrayLike | None = None,
+        scale: ArrayLike | None = None,
     ):
         """Start as a plain decay, with a small MLP.
 
@@ -113,6 +124,9 @@ class MLPField(AbstractPart):
             couplings: The number of layers in a learnt change of coordinates, for the exact flow
                 only. Their Lipschitz bounds multiply the overshoot, beyond `max_overshoot`.
             method: `"euler"`, `"heun"` or `"rk4"`: the steps of size `h` that will run.
+            mean: The level of each state, if there is no goal. For the exact flow only.
+            scale: The size of each state, likewise. The largest over the smallest multiplies the
+                overshoot, which is in the caller's units.
         """
         size, wide = (
             as_count(size, "size", MAX_UNITS),
@@ -125,7 +139,7 @@ class MLPField(AbstractPart):
         self.euler_step = None if euler_step is None else as_number(euler_step, "euler_step")
         self.delta = None if delta is None else as_number(delta, "delta")
         self.max_overshoot = as_number(max_overshoot, "max_overshoot")
-        self.goal = None if goal is None else per_channel(goal, size, "goal", positive=False)
+        self.goal, self.mean, self.scale = _levels(size, goal, mean, scale)
         network_key, bias_key, couplings_key = jax.random.split(key, 3)
         growth, h = min(float(self.constraint.growth(np.float64)), 0), self.euler_step or 0
         decay = min(max(_START_DECAY, -growth), 1 / h if h else math.inf)
@@ -148,8 +162,9 @@ class MLPField(AbstractPart):
         needed = [(*stack, rows) for rows in weights.widths + (size,) * (self.goal is None)]
         if found != needed:
             raise ValueError(f"MLPField's biases have shapes {found}, but need {needed}.")
-        if self.goal is not None:
-            per_channel(self.goal, size, "goal", positive=False)
+        _levels(size, self.goal, self.mean, self.scale)
+        if (self.mean or self.scale) and self.euler_step is not None:
+            raise ValueError("mean and scale need euler_step=None. Or scale the data instead.")
         if self.couplings is not None and (size < 2 or self.couplings.inner.shape[-1] != size):
             raise ValueError("couplings need a state of at least 2 entries, and must fit it.")
         if self.couplings is not None and self.constraint.euler_step is not None:
@@ -224,20 +239,22 @@ class MLPField(AbstractPart):
         return x.astype(jnp.result_type(x, self.weights.dtype))
 
     def _to_inner(self, x: Array) -> Array:
-        x = x if self.goal is None else x - jnp.asarray(self.goal, x.dtype)
+        if centre := self.goal or self.mean:
+            x = x - jnp.asarray(centre, x.dtype)
+        x = x if self.scale is None else x / jnp.asarray(self.scale, x.dtype)
         return x if self.couplings is None else self.couplings.forward(x)
 
     def _from_inner(self, y: Array) -> Array:
         y = y if self.couplings is None else self.couplings.inverse(y)
-        return y if self.goal is None else y + jnp.asarray(self.goal, y.dtype)
+        y = y if self.scale is None else y * jnp.asarray(self.scale, y.dtype)
+        centre = self.goal or self.mean
+        return y + jnp.asarray(centre, y.dtype) if centre else y
 
     def __call__(self, t: Any, x: Float[ArrayLike, " n"], u: Any = None) -> Float[Array, " n"]:
         """The rate of the state."""
         x = self._state(x)
         y = self._to_inner(x)
-        rate = self._inner_rate(t, y, u)
-        if self.couplings is not None:
-            rate = jax.jvp(self.couplings.inverse, (y,), (rate,))[1]
+        rate = jax.jvp(self._from_inner, (y,), (self._inner_rate(t, y, u),))[1]
         if self.goal is None:
             return rate
         # A compiler may round the two sides of σ(0 + b) - σ(b) differently.
@@ -288,13 +305,13 @@ class MLPField(AbstractPart):
             x, start, jnp.asarray(positions, x.dtype), u, steps_to_reach(positions)
         )
 
-    def distortion(self) -> Float[Array, ""]:
-        """A bound on how much the learnt coordinates stretch a distance, either way."""
-        return (
-            jnp.ones((), self.weights.dtype)
-            if self.couplings is None
-            else self.couplings.lipschitz()
-        )
+    def distortion(self) -> tuple[Array, Array]:
+        """Bounds on how much a distance stretches into its own coordinates, and out of them."""
+        one, scale = jnp.ones((), self.weights.dtype), self.scale or (1.0,)
+        if self.couplings is None and self.scale is None:
+            return one, one
+        stretch = one if self.couplings is None else self.couplings.lipschitz()
+        return rounded_up(stretch / min(scale)), rounded_up(stretch * max(scale))
 
     @eqx.filter_jit
     def report(self) -> GainReport:
@@ -311,7 +328,7 @@ class MLPField(AbstractPart):
         )
         units = Units((1.0,) * self.in_size, (1.0,) * self.size)
         rate, overshoot, gain = report_on(weights, own, self.constraint, units)
-        if self.couplings is None:
+        if self.couplings is None and self.scale is None:
             return GainReport(rate, overshoot, gain)
-        stretch = self.distortion()
-        return GainReport(rate, rounded_up(overshoot * stretch**2), rounded_up(gain * stretch))
+        into, out = self.distortion()
+        return GainReport(rate, rounded_up(overshoot * into * out), rounded_up(gain * out))

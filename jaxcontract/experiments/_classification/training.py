@@ -19,7 +19,7 @@ from jaxtyping import Array
 
 from ..._models.classifier import Classifier
 from .._datasets.load import Dataset
-from .._files.models import MODEL_FILE, save
+from .._files.models import check_free, save
 from .checkpoint import CHECKPOINT_FILE, describe_run, read_checkpoint, write_checkpoint
 from .recipes import Recipe
 
@@ -55,14 +55,6 @@ def _epoch(
 
     state, losses = jax.lax.scan(step, state, batches)
     return state, jnp.mean(losses)
-
-
-def check_free(folder: Path) -> None:
-    """Refuse a folder in which a run would overwrite a model, or could not write."""
-    if (folder / MODEL_FILE).exists():
-        raise FileExistsError(f"{folder} holds a model already, and training would overwrite it.")
-    if not next(path for path in (folder, *folder.absolute().parents) if path.exists()).is_dir():
-        raise NotADirectoryError(f"{folder} cannot be a folder: a file is in its way.")
 
 
 @contextlib.contextmanager

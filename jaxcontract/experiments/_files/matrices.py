@@ -11,19 +11,26 @@ import numpy as np
 import scipy.io
 import scipy.sparse
 from numpy.typing import ArrayLike
-from scipy.io.matlab import MatReadError, matfile_version, varmats_from_mat, whosmat
 
 from .atomic import atomic_write
-from .matrix_text import read_table
-from .reading import check_real, naming, npy_header, npz_array, npz_headers, open_unpacked
+from .matlab import MatFile
+from .matrix_text import read_square
+from .reading import (
+    TEXT_DELIMITERS,
+    as_text,
+    check_real,
+    is_mat,
+    naming,
+    npy_header,
+    npz_array,
+    npz_headers,
+    opened,
+)
 
 MAX_SIZE = 4096
 # For each entry: 17 digits with sign and exponent, two Matrix Market indices, and padding.
 MAX_TEXT_BYTES = 40 * MAX_SIZE**2
-_DELIMITERS = {".csv": ",", ".tsv": "\t", ".txt": " ", ".dat": " "}
-SUFFIXES = (".npy", ".npz", ".mat", ".mtx", ".mm", *_DELIMITERS)
-# Other binary formats, such as safetensors, are named by their suffix.
-_FORMATS = {".pt": "PyTorch", ".pth": "PyTorch", ".h5": "HDF5", ".pkl": "pickle", ".xlsx": "Excel"}
+SUFFIXES = (".npy", ".npz", ".mat", ".mtx", ".mm", *TEXT_DELIMITERS)
 _REAL = r"[-+]?(\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?"
 _OCTAVE_REAL = r"(float |u?int\d+ )?scalar|(float |u?int\d+ |diagonal |sparse |bool )*matrix"
 
@@ -42,44 +49,26 @@ def read_matrix(path: str | os.PathLike[str], name: str | None = None) -> np.nda
         FileNotFoundError: there is no such file.
         ValueError: the file is damaged, ambiguous or too large, or holds no such matrix.
     """
-    path = Path(path)
-    if not path.exists():
-        raise FileNotFoundError(f"{path}: no such file or folder")
-    with naming(path):
-        if not path.is_file():
-            raise ValueError("not a regular file")
-        with open_unpacked(path) as stream:
-            return _as_matrix(_read(path, stream, name))
+    with opened(path, SUFFIXES, "save the matrix as .npy or .csv") as (stream, suffix, head):
+        return _as_matrix(_read(Path(path), stream, suffix, head, name))
 
 
-def _read(path: Path, stream: BinaryIO, name: str | None) -> Any:
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    head = stream.read(4096)
-    stream.seek(0)
-    if suffix not in SUFFIXES and b"\0" in head:
-        kind = _FORMATS.get(suffix, suffix[1:] or "unnamed")
-        raise ValueError(f"cannot read the binary {kind} format; save the matrix as .npy or .csv")
-    if head.startswith((b"MATLAB 7.3", b"\x89HDF", b"Octave-1-")):
-        raise ValueError("cannot read HDF5 (-v7.3) or Octave's -binary; save it with '-v7'")
+def _read(path: Path, stream: BinaryIO, suffix: str, head: bytes, name: str | None) -> Any:
     if suffix == ".npz":
         return _read_npz(path, name)
-    if suffix == ".mat" and (head.startswith(b"MATLAB") or b"\0" in head):  # Or else it is text.
-        return _read_mat(stream, name)
+    if is_mat(suffix, head):
+        return (file := MatFile(stream)).read(_choose(file.shapes, name))
     octave = re.search(rb"# name: .*\n# type: ", head)
     if name is not None and not octave:
         raise ValueError("--name applies only to .npz, MATLAB and Octave files")
     if suffix == ".npy":
         return _read_npy(stream)
-    stream.seek(MAX_TEXT_BYTES)  # The size on disk may be the gzipped one.
-    if stream.read(1):
-        raise ValueError(f"is past the limit of {MAX_TEXT_BYTES:,} bytes of text")
-    stream.seek(0)
-    with io.TextIOWrapper(stream, "utf-8-sig") as text:
+    with as_text(stream, MAX_TEXT_BYTES) as text:
         if octave:
             return _read_octave(text.read(), name)
         if suffix in (".mtx", ".mm") or b"%matrixmarket" in head.lower():
             return _read_matrix_market(text.read())
-        return read_table(text, MAX_SIZE)
+        return read_square(text, MAX_SIZE)
 
 
 def check_writable(path: str | os.PathLike[str]) -> None:
@@ -107,8 +96,10 @@ def write_matrix(path: str | os.PathLike[str], matrix: ArrayLike) -> None:
             np.savez(stream, A=checked)
         elif suffix == ".mat":
             scipy.io.savemat(stream, {"A": checked})
-        elif suffix in _DELIMITERS:  # The shortest digits of a float32 read back as another number.
-            np.savetxt(stream, checked.astype(np.float64), "%s", _DELIMITERS[suffix])
+        elif (
+            suffix in TEXT_DELIMITERS
+        ):  # The shortest digits of a float32 read back as another number.
+            np.savetxt(stream, checked.astype(np.float64), "%s", TEXT_DELIMITERS[suffix])
         else:
             scipy.io.mmwrite(stream, checked.astype(np.float64), symmetry="general")
 
@@ -181,29 +172,6 @@ def _read_npz(path: Path, name: str | None) -> Any:
     name = _choose({key: header.shape for key, header in headers.items()}, name)
     check_real(headers[name].dtype)
     return npz_array(path, name)
-
-
-def _list_mat(stream: BinaryIO) -> list[tuple]:
-    try:
-        return whosmat(stream)
-    except TypeError:  # A class object has no shape.
-        return [("<class object>", (), "object")]
-
-
-def _read_mat(stream: BinaryIO, name: str | None) -> Any:
-    try:
-        # Version 4 has no class objects, and the data of one has no name.
-        parts = varmats_from_mat(stream) if matfile_version(stream)[0] else [("all", stream)]
-        listed = [row for key, part in parts if key for row in _list_mat(part)]
-        name = _choose({key: shape for key, shape, _ in listed}, name)
-        kind = next(kind for key, _, kind in listed if key == name)
-        if kind in ("cell", "char", "function", "object", "opaque", "struct"):
-            raise ValueError(f"{name} is a MATLAB {kind}; save the matrix as its own variable")
-        array = scipy.io.loadmat(stream, variable_names=[name], spmatrix=False)[name]
-    except (MatReadError, LookupError, TypeError, UnboundLocalError, ZeroDivisionError) as error:
-        raise ValueError(f"truncated, damaged or not a MAT-file ({error})") from error
-    # MATLAB stores whole numbers in the smallest integer type, whatever their class.
-    return array.astype(np.float32) if kind == "single" and np.isrealobj(array) else array
 
 
 def _read_octave(text: str, name: str | None) -> Any:

@@ -175,6 +175,14 @@ def model_path(path: str | os.PathLike[str]) -> Path:
     return path if path.suffix == ".npz" and not path.is_dir() else path / MODEL_FILE
 
 
+def check_free(folder: Path) -> None:
+    """Refuse a folder in which a run would overwrite a model, or could not write."""
+    if (folder / MODEL_FILE).exists():
+        raise FileExistsError(f"{folder} holds a model already, and training would overwrite it.")
+    if not next(path for path in (folder, *folder.absolute().parents) if path.exists()).is_dir():
+        raise NotADirectoryError(f"{folder} cannot be a folder: a file is in its way.")
+
+
 def is_model_file(path: Path) -> bool:
     with naming(path):
         return path.suffix == ".npz" and _DESCRIPTION in npz_headers(path)

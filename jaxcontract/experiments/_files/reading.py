@@ -3,20 +3,24 @@
 import csv
 import errno
 import gzip
+import io
 import math
 import os
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tokenize import TokenError
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, BinaryIO, NamedTuple, TextIO
 from zipfile import BadZipFile, ZipFile
 
 import numpy as np
 
 _DAMAGE = (BadZipFile, EOFError, OSError, RuntimeError, csv.Error, struct.error, zlib.error)
+TEXT_DELIMITERS = {".csv": ",", ".tsv": "\t", ".txt": " ", ".dat": " "}
+# Other binary formats, such as safetensors, are named by their suffix.
+_FORMATS = {".pt": "PyTorch", ".pth": "PyTorch", ".h5": "HDF5", ".pkl": "pickle", ".xlsx": "Excel"}
 
 
 class Header(NamedTuple):
@@ -50,6 +54,40 @@ def naming(source: str | os.PathLike[str]) -> Iterator[None]:
         if isinstance(error, OSError) and error.errno not in (None, 0, errno.EINVAL):
             raise
         raise ValueError(f"{source}: truncated, damaged or in another format ({error})") from error
+
+
+@contextmanager
+def opened(
+    path: str | os.PathLike[str], binary: Collection[str], advice: str
+) -> Iterator[tuple[BinaryIO, str, bytes]]:
+    """The unpacked stream, its suffix and its first bytes. Errors in the block name the file."""
+    if not (path := Path(path)).exists():
+        raise FileNotFoundError(f"{path}: no such file or folder")
+    with naming(path):
+        if not path.is_file():
+            raise ValueError("not a regular file")
+        with open_unpacked(path) as stream:
+            suffix, head = Path(path.name.lower().removesuffix(".gz")).suffix, stream.read(4096)
+            stream.seek(0)
+            if suffix not in (*binary, *TEXT_DELIMITERS) and b"\0" in head:
+                kind = _FORMATS.get(suffix, suffix[1:] or "unnamed")
+                raise ValueError(f"cannot read the binary {kind} format; {advice}")
+            if head.startswith((b"MATLAB 7.3", b"\x89HDF", b"Octave-1-")):
+                raise ValueError("cannot read HDF5 (-v7.3) or Octave's -binary; save it with '-v7'")
+            yield stream, suffix, head
+
+
+def is_mat(suffix: str, head: bytes) -> bool:
+    """A `.mat` file may also be text."""
+    return suffix == ".mat" and (head.startswith(b"MATLAB") or b"\0" in head)
+
+
+def as_text(stream: BinaryIO, most_bytes: int) -> TextIO:
+    stream.seek(most_bytes)  # The size on disk may be the gzipped one.
+    if stream.read(1):
+        raise ValueError(f"is past the limit of {most_bytes:,} bytes of text")
+    stream.seek(0)
+    return io.TextIOWrapper(stream, "utf-8-sig")
 
 
 def open_unpacked(path: Path) -> Any:
