@@ -42,7 +42,8 @@ class Measured(NamedTuple):
 CIRCUIT, BOX = ["uBenchMark", "yBenchMark"], ["V1", "V2"]
 MEASURED = {
     "dataBenchmark": Measured(
-        "Cascaded Tanks (V)", 1, 4, (["uEst", "yEst"], slice(None)), (["uVal", "yVal"], slice(None)), 0
+        "Cascaded Tanks (V)", 1, 4, (["uEst", "yEst"], slice(None)),
+        (["uVal", "yVal"], slice(None)), 0
     ),
     "WienerHammerBenchmark": Measured(
         "Wiener-Hammerstein (mV)", 1e-3, 1 / 51200, (CIRCUIT, slice(5200, 105200)),
@@ -93,7 +94,7 @@ def measured(args: argparse.Namespace) -> None:
         "plant", "test RMSE, median", "each seed", "held out: proved; free; linear", "binds",
         "states", "seconds",
     )  # fmt: skip
-    spread = lambda values: f"{np.median(values):.3g}", ", ".join(f"{x:.3g}" for x in values)
+    spread = lambda values: (f"{np.median(values):.3g}", ", ".join(f"{x:.3g}" for x in values))
     span = lambda values: f"{min(values):.0f} to {max(values):.0f}"
     for path in args.files:
         plant = MEASURED[Path(path).name.split(".")[0]]
@@ -141,7 +142,7 @@ def simulated(args: argparse.Namespace) -> None:
                 u, y = simulated_plants.record(plant, samples, rng)
                 new, truth = simulated_plants.record(plant, 5000, rng, noise=0)
                 fit, seconds = timed_fit(u, y, sample_time=1)
-                outputs = fit.model.simulate(new), linear_outputs(u, y, new)
+                outputs = fit.model.simulate(new, 0 * fit.model.start), linear_outputs(u, y, new)
                 errors = [rms(((x - truth) / truth.std(axis=0))[SETTLED:]) for x in outputs]
                 results.append([*errors, errors[0] / errors[1], seconds])
             ours, linear, _, _ = np.median(results, axis=0)

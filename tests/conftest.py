@@ -6,6 +6,8 @@ import hypothesis
 import jax
 import pytest
 
+from jaxcontract._command import main
+
 # Two simulated devices, so that everything also runs beside a second one. Most of the suite's time
 # is compilation of tiny programs, which need no optimising.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
@@ -46,6 +48,18 @@ def x64():
 def dtype(request):
     with jax.enable_x64(request.param == "float64"):
         yield request.param
+
+
+@pytest.fixture
+def command(capsys, tmp_path, monkeypatch):
+    """Run `jaxcontract` in an empty folder, for its status, its output and its errors."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*args):
+        status = main([str(arg) for arg in args])
+        return status, *capsys.readouterr()
+
+    return run
 
 
 @pytest.fixture

@@ -11,22 +11,10 @@ from cases import EULER, FLOW, approx, gaussian
 from oracles import assert_admissible, worst_rate
 
 import jaxcontract as jc
-from jaxcontract._command import main
 from jaxcontract._command.arguments import make_parser
 from jaxcontract.experiments import RECIPES, load, save
 
 FLOW_FLAGS = ("--min-slope", 0.1, "--flow", "--delta", "-2e-1")
-
-
-@pytest.fixture
-def command(capsys, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def run(*args):
-        status = main([str(arg) for arg in args])
-        return status, *capsys.readouterr()
-
-    return run
 
 
 def test_train_check_and_evaluate(command, tmp_path):

@@ -16,6 +16,7 @@ MAX_WEIGHTS = 4000  # a step costs their square for each sample
 _MOST_LINEAR_STATES = 16
 _RUNGS = (1, 8), (4, 16), (6, 32)  # states beyond the linear model's, and units
 _MOST_CHOSEN_WEIGHTS = 1500
+_EVIDENCE = 8.0  # the gain in log-likelihood that units must bring
 _SHORT = 4096  # targets. With fewer, one split is too noisy to choose by, and one fit to trust.
 _WORKING = 16_500  # samples: many more than there are weights
 _TAUGHT, _LESSONS = 8192, 60  # samples and steps
@@ -82,7 +83,9 @@ def _climbed(
         if len(tried) > 2 and tried[-1].error > WORTH_GROWING * tried[-2].error:
             tried.pop()
             break
-    return start.or_else(tried[-1], WORTH_UNITS), tried[-1]
+    # Units can also follow a slow disturbance across the held-out blocks, so they must do more.
+    samples = splits.data.independent_samples(start.estimates[0].outputs(splits.data))
+    return start.or_else(tried[-1], min(WORTH_UNITS, np.exp(-_EVIDENCE / samples))), tried[-1]
 
 
 def _surrogate(inputs: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -12,7 +12,7 @@ import scipy
 
 from .least_squares import Estimate, Objective
 from .plant import Plant
-from .segments import Segments, autocorrelation
+from .segments import Segments
 from .validation import Scored, Splits
 
 _DAMPING_RATIOS = 0.03, 0.15, 0.6
@@ -68,12 +68,6 @@ def _with_mode(at: Estimate, data: Segments, is_pair: bool) -> Estimate:
     return Estimate(plant, np.pad(at.states, ((0, 0), (0, count))))
 
 
-def _independent_samples(residual: np.ndarray) -> float:
-    """How many a residual is worth. A smooth one is soon fitted by chance."""
-    memory = autocorrelation(residual.reshape(-1, residual.shape[-1]))[: residual.shape[1] // 8 + 1]
-    return np.count_nonzero(residual) / (2 * np.sum(memory**2) - 1)
-
-
 def fit_linear(splits: Splits, most_states: int) -> tuple[Estimate, Scored]:
     """The model on all the data that may train, and on each split.
 
@@ -92,7 +86,7 @@ def fit_linear(splits: Splits, most_states: int) -> tuple[Estimate, Scored]:
         by_order.append(_whitened(end, data))
         errors.append(error := objective.error(end))
         splits.show(f"linear, {order} states", error)
-        samples = _independent_samples(data.residual(by_order[best or 1].outputs(data)))
+        samples = data.independent_samples(by_order[best or 1].outputs(data))
         evidence = 2 * samples * np.log(errors[best] / error)
         last_helpful = order if error < _WORTH_A_STATE * errors[last_helpful] else last_helpful
         if order == last_helpful and evidence > (order - best) * per_state * np.log(samples + 8):

@@ -95,7 +95,7 @@ class Plant:
         size, width, change = self.size, self.width, np.eye(self.rates.shape[1])
         change[:size, :size], change[:size, width - 1] = basis, origin
         rates = self.pace * np.linalg.solve(basis, self.rates @ change)
-        pace = np.array(min(np.linalg.norm(rates[:, :size]) / size**0.5, 1))
+        pace = np.array(min(np.linalg.norm(rates[:, :size]) / size**0.5, 1.0))
         return Plant(
             rates / pace, self.arguments @ change[:width, :width], self.outputs @ change, pace
         )

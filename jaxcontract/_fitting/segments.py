@@ -58,11 +58,17 @@ class Segments(NamedTuple):
         """The sum of the squared errors, for each channel."""
         return np.sum(self.residual(outputs) ** 2, axis=(0, 1))
 
+    def independent_samples(self, outputs: np.ndarray) -> float:
+        """How many the residual is worth. A smooth one is soon fitted by chance."""
+        _, length, channels = self.targets.shape
+        memory = autocorrelation(self.residual(outputs).reshape(-1, channels))[: length // 8 + 1]
+        return self.scored.sum() / (2 * np.sum(memory**2) - 1)
+
 
 def autocorrelation(signal: np.ndarray) -> np.ndarray:
     """By lag, pooled over the channels."""
     products: Any = sum(scipy.signal.correlate(x, x)[len(x) - 1 :] for x in np.nan_to_num(signal).T)
-    return products / products[0]
+    return products / products[0] if products[0] else np.ones(1)
 
 
 @jax.jit

@@ -73,12 +73,15 @@ def _check_rows(rows: slice, count: int) -> None:
 def _header(table: Table, names: Sequence[str]) -> tuple[list[str], Table]:
     """The columns' names, and the lines of data."""
     top = list(itertools.islice(table.rows(), _TITLE_LINES))
-    named = lambda row: sum(name in row.cells for name in names if not name.isdigit())
+    wanted = {name.casefold() for name in names if not name.isdigit()}
+    named = lambda row: len(wanted.intersection(map(str.casefold, row.cells)))
     first = next((i for i, row in enumerate(top) if has_number(row.cells)), len(top))
     # A title may hold a number, and a line of units may lie under the names.
     index = max(range(len(top)), key=lambda i: (named(top[i]), i < first and len(top[i].cells), i))
     if first == 0 and not named(top[index]):
-        return [str(i + 1) for i in range(max(len(row.cells) for row in top))], table
+        comment = Table([(0, table.comment)], table.delimiter).row(0)
+        numbers = [str(i + 1) for i in range(max(len(row.cells) for row in top))]
+        return comment.cells if named(comment) else numbers, table
     header, below = top[index].cells, top[index + 1 :]
     if below and not has_number(below[0].cells) and set(map(str.lower, below[0].cells)) - _MISSING:
         below = below[1:]
@@ -95,6 +98,9 @@ def _from_table(
     optional: Collection[str],
 ) -> dict[str, np.ndarray]:
     header, table = _header(table, names)
+    # Case counts only where it tells two columns apart.
+    spelt = {name.casefold(): name for name in names if name not in header}
+    header = [cell if cell in names else spelt.get(cell.casefold(), cell) for cell in header]
     names = _present(names, header, optional, "column")
     if twice := [name for name in names if header.count(name) > 1]:
         raise ValueError(f"has several columns {twice[0]!r}; rename all but one")

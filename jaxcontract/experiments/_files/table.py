@@ -8,7 +8,6 @@ import csv
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
 from typing import NamedTuple, TextIO
 
 # A comment has a space after its sign, so a row that starts with "#N/A" is not lost.
@@ -45,17 +44,25 @@ class Table(NamedTuple):
 
     lines: list[tuple[int, str]]
     delimiter: str
+    comment: str = ""  # the last one above the first line, where NumPy writes the names
 
     @classmethod
     def read(cls, stream: TextIO, most_lines: int) -> "Table":
         """It stops one line past the limit."""
-        kept = (item for item in enumerate(stream, 1) if not _SKIPPED.match(item[1]))
-        if not (lines := list(islice(kept, most_lines + 1))):
+        comment, lines = "", list[tuple[int, str]]()
+        for number, text in enumerate(stream, 1):
+            if not _SKIPPED.match(text):
+                lines.append((number, text))
+            elif not lines and text.lstrip().startswith(("#", "%")):
+                comment = text.lstrip()[1:]
+            if len(lines) > most_lines:
+                break
+        if not lines:
             raise ValueError("the file is empty")
         # The last lines hold data, where the first may be a title. Commas may be decimal marks,
         # so they come last.
         unquoted = re.sub('"[^"]*"', "", "".join(text for _, text in lines[1:][-3:] or lines))
-        return cls(lines, next((sign for sign in ";\t|," if sign in unquoted), " "))
+        return cls(lines, next((sign for sign in ";\t|," if sign in unquoted), " "), comment)
 
     def after(self, count: int) -> "Table":
         return Table(self.lines[count:], self.delimiter)
