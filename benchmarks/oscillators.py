@@ -1,9 +1,10 @@
 """Learn four oscillators with an `MLPField`, beside a free MLP, and run both far from their data.
 
-python benchmarks/oscillators.py [--validate] [NUMBER ...]
+python benchmarks/oscillators.py [--validate] [--fit] [NUMBER ...]
 """
 
 import argparse
+import time
 
 import equinox as eqx
 import jax
@@ -98,16 +99,33 @@ def scores(field, xs: jax.Array) -> jax.Array:
     return jnp.array([jnp.sqrt(jnp.mean(error**2)) / xs.std(), jnp.ptp(ends, axis=0).max()])
 
 
+def in_one_call(numbers: list[int], seed: int) -> None:
+    header("system", "error", "held out: proved; free; linear", "binds", "overshoot", "seconds")
+    for number in numbers:
+        (system, force), start = list(SYSTEMS.items())[number], time.perf_counter()
+        fit = jc.fit_trajectories(TIMES, records(force, 1), progress=False)
+        seconds, error = time.perf_counter() - start, scores(fit.model, records(force, seed))[0]
+        held = (np.mean(x / fit.spread) for x in (fit.error, fit.free_error, fit.linear_error))
+        row(
+            system, f"{error:.3%}", "; ".join(f"{x:.3%}" for x in held), "yes" if fit.binds else "no",
+            f"{fit.model.report().overshoot:.2g}", f"{seconds:.0f}",
+        )  # fmt: skip
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--validate", action="store_true", help="score other starts than the test's"
     )
+    parser.add_argument("--fit", action="store_true", help="run fit_trajectories instead")
     parser.add_argument("numbers", nargs="*", type=int, help="the systems to run, from 0")
     args = parser.parse_args()
     seed = 2 if args.validate else 3
+    numbers = args.numbers or range(len(SYSTEMS))
+    if args.fit:
+        raise SystemExit(in_one_call(numbers, seed))
     header("system", "model", "error", "worst seed", "ends apart, each seed", "rate", "overshoot")
-    for number in args.numbers or range(len(SYSTEMS)):
+    for number in numbers:
         system, force = list(SYSTEMS.items())[number]
         for name in ("free MLP", "proved", f"proved, {COUPLINGS} couplings"):
             fields = [fit(make(name, seed), records(force, 1)) for seed in range(SEEDS)]

@@ -1,7 +1,7 @@
 """`fit_records` at its defaults: on three measured plants, on simulated ones, and on long records.
 
     python benchmarks/plants.py measured FILE... [--peer PYTHON] [--order N]
-    python benchmarks/plants.py simulated
+    python benchmarks/plants.py simulated [--seeds N]
     python benchmarks/plants.py length
 
 The files are the published dataBenchmark.csv, WienerHammerBenchmark.csv and SNLS80mV.csv, gzipped

@@ -11,6 +11,7 @@ from .least_squares import Estimate, Objective
 from .linear import fit_linear, is_stable
 from .segments import FOLDS, Segments, chained, outputs_of
 from .validation import LAST_STEPS, RATE_SHARE, WORTH_GROWING, WORTH_UNITS, Scored, Splits
+from .workers import side_by_side
 
 MAX_WEIGHTS = 4000  # a step costs their square for each sample
 _MOST_LINEAR_STATES = 16
@@ -19,6 +20,7 @@ _MOST_CHOSEN_WEIGHTS = 1500
 _EVIDENCE = 8.0  # the gain in log-likelihood that units must bring
 _SHORT = 4096  # targets. With fewer, one split is too noisy to choose by, and one fit to trust.
 _WORKING = 16_500  # samples: many more than there are weights
+_REFIT_STEPS = 12
 _TAUGHT, _LESSONS = 8192, 60  # samples and steps
 
 
@@ -75,12 +77,13 @@ def _climbed(
 ) -> tuple[Scored, Scored]:
     """Grow the model for as long as that pays. Returns the best, and the best with units."""
     tried = [start]
+    sure = 2 if len(splits.held_out) > 1 else 1  # rungs. Averaging makes the larger one better.
     for size, units in sizes:
         starts: list[Any] = [grow(at, size, units) for at in tried[-1].estimates]
         if tried[-1].is_exact or any(start is None for start in starts):
             break
         tried.append(splits.trained(f"{size} states, {units} units", starts, barrier=grow.barrier))
-        if len(tried) > 2 and tried[-1].error > WORTH_GROWING * tried[-2].error:
+        if len(tried) > 1 + sure and tried[-1].error > WORTH_GROWING * tried[-2].error:
             tried.pop()
             break
     # Units can also follow a slow disturbance across the held-out blocks, so they must do more.
@@ -99,9 +102,13 @@ def _surrogate(inputs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 def _taught(teachers: list[Estimate], splits: Splits, grow: _Grower, wishes: Wishes) -> Estimate:
     """One model that does what the splits' models do on average, which beats each of them.
 
-    It is fitted to the records, and to that average on new inputs like theirs.
+    They first get to see what they held out. It is then fitted to the records, and to their
+    average on new inputs like the old.
     """
     data, (count, length, _) = splits.data, splits.data.inputs.shape
+    whole = Objective(data, grow.barrier)
+    refit = lambda at: whole.improved(at._replace(damping=1e-3), _REFIT_STEPS)
+    teachers = list(side_by_side(refit, teachers))
     which = np.arange(max(_TAUGHT // length, count)) % count
     inputs = _surrogate(data.inputs[which], grow.rng)
     answers = [outputs_of(at.model, at.states[which], inputs) for at in teachers]
