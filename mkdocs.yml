@@ -19,6 +19,7 @@ plugins:
             show_source: false
 nav:
   - Getting started: index.md
+  - Fit a stable model: fitting.md
   - MLP fields: mlp.md
   - Your own matrix: own-model.md
   - Extending: extending.md

@@ -107,8 +107,8 @@ def in_one_call(numbers: list[int], seed: int) -> None:
         seconds, error = time.perf_counter() - start, scores(fit.model, records(force, seed))[0]
         held = (np.mean(x / fit.spread) for x in (fit.error, fit.free_error, fit.linear_error))
         row(
-            system, f"{error:.3%}", "; ".join(f"{x:.3%}" for x in held), "yes" if fit.binds else "no",
-            f"{fit.model.report().overshoot:.2g}", f"{seconds:.0f}",
+            system, f"{error:.3%}", "; ".join(f"{x:.3%}" for x in held),
+            "yes" if fit.binds else "no", f"{fit.model.report().overshoot:.2g}", f"{seconds:.0f}",
         )  # fmt: skip
 
 

@@ -95,6 +95,8 @@ def test_a_gain_that_the_data_exceed_is_kept_and_reported():
 def test_a_rate_faster_than_the_plant_is_kept():
     fit = long_fit(delta=-1.5)
     assert fit.model.report().rate <= -1.5 and fit.binds
+    [verdict] = jc.verify_params(fit.model).verdicts.values()
+    assert verdict.upper == pytest.approx(float(fit.model.report().rate), rel=0.01)
 
 
 def test_a_short_linear_record_gives_the_linear_model_of_its_order():
@@ -143,6 +145,7 @@ RAMP = np.arange(100.0)
         ({"y": [RAMP, RAMP]}, "1 and 2 records"),
         ({"u": RAMP[None]}, r"shape \(time, channel\)"),
         ({"u": ["on"] * 100}, "real numbers"),
+        ({"u": RAMP[:, None].tolist()}, "rows or records"),
         ({"u": 1j * RAMP}, "real numbers"),
         ({"output_names": ["a", "b"]}, "1 channels"),
         ({"sample_time": 0}, "sample_time must be positive"),

@@ -30,7 +30,8 @@ def test_a_linear_oscillator_in_any_units_at_irregular_times(tmp_path):
     assert share(field, times[2], runs[2]) < 2e-3 and field.couplings is None
     assert not np.any(field(0, goal)) and jc.verify_params(field)
     rate, overshoot, _ = field.report()
-    assert rate == approx(-0.2e4, rel=0.01)
+    [verdict] = jc.verify_params(field).verdicts.values()
+    assert rate == approx(-0.2e4, rel=0.01) and verdict.overshoot == approx(overshoot, rel=0.01)
     # The bound holds in the caller's units, where a small speed becomes a large position.
     ts, nudge = 1e-4 * np.linspace(0, 3, 20), np.array([0, 0.01])
     apart = np.linalg.norm(field.trajectory(goal + nudge, ts) - goal[None], axis=1) / 0.01

@@ -16,7 +16,7 @@ from .segments import Segments
 from .validation import Scored, Splits
 
 _DAMPING_RATIOS = 0.03, 0.15, 0.6
-_STEPS = 20
+_STEPS, _MOST_STATES = 20, 16
 _WORTH_A_STATE = 0.99  # of the error
 _LOOK_AHEAD = 2  # orders past the last that helped
 
@@ -68,7 +68,7 @@ def _with_mode(at: Estimate, data: Segments, is_pair: bool) -> Estimate:
     return Estimate(plant, np.pad(at.states, ((0, 0), (0, count))))
 
 
-def fit_linear(splits: Splits, most_states: int) -> tuple[Estimate, Scored]:
+def fit_linear(splits: Splits, most_states: int | None) -> tuple[Estimate, Scored]:
     """The model on all the data that may train, and on each split.
 
     The order is chosen by Schwarz's criterion. Held-out blocks would reward spare modes, which
@@ -79,7 +79,7 @@ def fit_linear(splits: Splits, most_states: int) -> tuple[Estimate, Scored]:
     plant = Plant.static(data.inputs.shape[2], channels)
     by_order, errors = [Estimate(plant, np.zeros((len(data.inputs), 0)))], [np.inf]
     per_state, best, last_helpful = plant.width + channels, 0, 0
-    for order in range(1, most_states + 1):
+    for order in range(1, min(most_states or _MOST_STATES, _MOST_STATES) + 1):
         starts = [_with_mode(by_order[-count], data, count == 2) for count in (1, 2)[:order]]
         ends = [objective.improved(_whitened(start, data), _STEPS) for start in starts]
         end = min(ends, key=objective.error)

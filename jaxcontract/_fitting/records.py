@@ -13,7 +13,8 @@ from .._models.activations import Softplus
 from .._models.driven_ode import DrivenODE, gain_units
 from .._networks.inequality import Certificate
 from .._networks.system import Weights
-from .choice import MAX_WEIGHTS, Wishes, choose, weights_in
+from .choice import choose
+from .growth import MAX_WEIGHTS, Wishes, weights_in
 from .plant import SHARPNESS, Plant
 from .result import Fit, fitting, with_proof
 from .segments import Segments, autocorrelation

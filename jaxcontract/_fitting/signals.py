@@ -12,6 +12,8 @@ FEWEST_SAMPLES = 32
 def as_records(given: Any, name: str) -> list[np.ndarray]:
     """One `(time, channel)` array for each record."""
     is_list = isinstance(given, list | tuple) and len(given) > 0 and np.ndim(given[0]) > 0
+    if is_list and isinstance(given[0], list | tuple) and np.ndim(given[0]) == 1:
+        raise ValueError(f"{name} is a list of lists, which may be rows or records. Use arrays.")
     records = []
     for record in given if is_list or np.ndim(given) == 3 else [given]:
         try:

@@ -12,10 +12,15 @@ from .._checks import FinalIfConcrete
 from .._nodes.abstract import AbstractNode
 from .._spectral.matrices import gram, largest_eigenvalue
 from .._spectral.rounding import epsilon, rounding, tiny
+from .._verify import Verdict
 
 
 class AbstractPart(FinalIfConcrete):
     """Whatever holds constrained weights, and knows which constraints its use of them needs."""
+
+    def _as_it_runs(self, verdict: Verdict) -> Verdict:
+        """The verdict on one of its nodes, in the caller's time and coordinates."""
+        return verdict
 
     @property
     def is_exact_flow(self) -> bool:

@@ -21,6 +21,7 @@ from .._networks.system import System, Units
 from .._nodes.abstract import Options
 from .._nodes.network import ContractiveNetwork, parts_of
 from .._spectral.rounding import epsilon
+from .._verify import Verdict
 from .activations import AbstractActivation, Tanh
 from .block import AbstractBlock, check_shapes, one_matrix
 from .fixed_steps import between_steps, steps_to_reach, times_for_steps
@@ -200,6 +201,11 @@ class DrivenODE(AbstractBlock):
     def leak(self) -> float:
         """The unit of rates inside the model, in the caller's units."""
         return (self.field.euler_step or 0) * self.substeps / self.sample_time
+
+    def _as_it_runs(self, verdict: Verdict) -> Verdict:
+        lower = math.nextafter(verdict.lower * self.leak, -math.inf)
+        upper = math.nextafter(verdict.upper * self.leak, math.inf)
+        return dataclasses.replace(verdict, lower=lower, upper=upper)
 
     @property
     def initial_state(self) -> Float[Array, " width"]:

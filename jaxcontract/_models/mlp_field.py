@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
+from .._batching import over_leading_axes
 from .._checks import as_count, as_number, check_precision
 from .._control_flow import error_if
 from .._networks.bounds import GainReport, report_on
@@ -19,6 +20,7 @@ from .._networks.constraint import MLPContraction
 from .._networks.inequality import Certificate
 from .._networks.system import MAX_UNITS, Units, Weights, check_weights
 from .._nodes.network import ContractiveNetwork, parts_of
+from .._verify import Verdict
 from .activations import AbstractActivation, Tanh, check_activation
 from .adaptive_steps import DEFAULT_TOLERANCE, controlled
 from .block import AbstractPart, one_matrix, rounded_up
@@ -312,6 +314,14 @@ class MLPField(AbstractPart):
             return one, one
         stretch = one if self.couplings is None else self.couplings.lipschitz()
         return rounded_up(stretch / min(scale)), rounded_up(stretch * max(scale))
+
+    def _as_it_runs(self, verdict: Verdict) -> Verdict:
+        stretch = over_leading_axes(
+            lambda field: math.prod(field.distortion()), self.weights.linear.ndim - 2
+        )
+        return dataclasses.replace(
+            verdict, overshoot=verdict.overshoot * float(np.max(stretch(self)))
+        )
 
     @eqx.filter_jit
     def report(self) -> GainReport:

@@ -8,7 +8,7 @@ from .._checks import check_finite
 from .._constraint import Contraction
 from .._models.survey import blocks_in, check_parts, required_nodes
 from .._networks.constraint import MLPContraction
-from .._nodes.abstract import Options
+from .._nodes.abstract import AbstractNode, Options
 from .._solvers.interface import AbstractSolver, check_perturbation
 from .._solvers.splitting import Splitting
 from .._verify import FOR_THE_FLOW, Verdict
@@ -104,8 +104,15 @@ def verify_params(
     nodes = {name: found.leaves[index] for index, name in found.names.items()} | required
     if not nodes:
         raise ValueError(NOTHING_FOUND)
+
+    def verdict_on(name: str, node: AbstractNode) -> Verdict:
+        verdict = node.verify()
+        for path, block in blocks_in(params):
+            verdict = block._as_it_runs(verdict) if name.startswith(path + ".") else verdict
+        return verdict
+
     return ParamsVerdict(
-        {name: node.verify() for name, node in nodes.items() if node is not None},
+        {name: verdict_on(name, node) for name, node in nodes.items() if node is not None},
         tuple(name for name, node in nodes.items() if node is None),
         tuple(name for name, block in blocks_in(params) if block.is_exact_flow),
     )
