@@ -66,8 +66,11 @@ def choose(
     )
     linear = finish(linear, "linear", allows=is_stable(data))
     if proved is plain:
-        end = grow.linear(linear.estimates[0], *least)
-        proved = Splits(data, held_out, show).scored([end])
+        [end] = linear.estimates
+        proved = Splits(data, held_out, show).scored([grow.linear(end, *least)])
+        # It is too small to overfit, so it may now see what was held out.
+        end = Objective(data, allows=is_stable(data)).improved(end, LAST_STEPS)
+        proved = proved._replace(estimates=[grow.linear(end, *least)])
     else:
         proved = finish(proved, "proved", barrier=grow.barrier)
     free = finish(free, "unconstrained")
