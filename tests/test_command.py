@@ -121,7 +121,7 @@ def test_errors_are_one_line(command, args, message):
 
 
 def test_train_names_the_missing_extra(command, monkeypatch):
-    monkeypatch.setitem(sys.modules, "tqdm", None)
+    monkeypatch.setitem(sys.modules, "sklearn.datasets", None)
     assert "[experiments]" in command("train")[2]
 
 

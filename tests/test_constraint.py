@@ -51,6 +51,6 @@ def test_import_is_light_and_changes_no_setting(python):
         "before = dict(jax.config.values)\n"
         "[getattr(jc, name) for name in jc.__all__], jc.experiments, jc.gradient_flow\n"
         "assert before == jax.config.values\n"
-        "assert not {'sklearn', 'matplotlib', 'tqdm', 'cvxpy'} & set(sys.modules)"
+        "assert not {'sklearn', 'matplotlib', 'scipy.signal', 'cvxpy'} & set(sys.modules)"
     )
     assert result.returncode == 0, result.stderr
