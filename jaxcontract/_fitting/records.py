@@ -30,7 +30,7 @@ def _segment_length(outputs: list[np.ndarray]) -> int:
 
 
 def _as_driven(plant: Plant, state: np.ndarray, proof: Certificate, **settings: Any) -> DrivenODE:
-    metric, scales, size = np.asarray(proof.metric), np.asarray(proof.scales), plant.size
+    metric, scales, size = proof.metric, proof.scales, plant.size
     if np.linalg.cond(metric) > _MOST_OVERSHOOT:  # the state is hidden, so any coordinates will do
         basis = np.linalg.inv(metric) * np.linalg.det(metric) ** (1 / size)
         plant, state = plant.in_coordinates(basis, 0 * state), np.linalg.solve(basis, state)

@@ -104,15 +104,16 @@ def verify_params(
     nodes = {name: found.leaves[index] for index, name in found.names.items()} | required
     if not nodes:
         raise ValueError(NOTHING_FOUND)
+    blocks = blocks_in(params)
 
     def verdict_on(name: str, node: AbstractNode) -> Verdict:
         verdict = node.verify()
-        for path, block in blocks_in(params):
+        for path, block in blocks:
             verdict = block._as_it_runs(verdict) if name.startswith(path + ".") else verdict
         return verdict
 
     return ParamsVerdict(
         {name: verdict_on(name, node) for name, node in nodes.items() if node is not None},
         tuple(name for name, node in nodes.items() if node is None),
-        tuple(name for name, block in blocks_in(params) if block.is_exact_flow),
+        tuple(name for name, block in blocks if block.is_exact_flow),
     )
