@@ -5,6 +5,7 @@ python benchmarks/speed.py [--data MNIST_FOLDER] [SECTION ...]
 
 import argparse
 
+from speed_kernels import kernel_steps
 from speed_mlp import mlp_search, mlp_steps
 from speed_other import command, other
 from speed_projection import batched, cold, gradients, large
@@ -20,6 +21,7 @@ SECTIONS = {
         large,
         mlp_steps,
         steps,
+        kernel_steps,
         mlp_search,
         cold,
         batched,

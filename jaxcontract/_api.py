@@ -19,24 +19,29 @@ from ._models.activations import (
 from ._models.block import AbstractBlock
 from ._models.certify import certified_radius, lipschitz_bound, margin_loss
 from ._models.classifier import Classifier
+from ._models.conv_ode import ConvODE
 from ._models.driven_ode import DrivenODE
+from ._models.fixed_layers import Centre, Flatten
 from ._models.fixed_steps import RK4
 from ._models.mlp_block import MLPBlock
 from ._models.mlp_field import MLPField
 from ._models.neural_ode import NeuralODE
+from ._models.patches import Downsample, PatchODE
 from ._models.potential_ode import PotentialODE
 from ._networks.bounds import GainReport
 from ._networks.constraint import MLPContraction
 from ._nodes.abstract import AbstractNode, Proposal, Settled
+from ._nodes.capped_kernel import CappedKernel
 from ._nodes.contractive import Contractive
-from ._nodes.norm_capped import NormCapped
+from ._nodes.contractive_kernel import ContractiveKernel
+from ._nodes.norm_capped import NormCap, NormCapped
 from ._project import Projection, project
 from ._solvers.gradient_flow import GradientFlow
 from ._solvers.splitting import Splitting
 from ._status import Status
 from ._transforms.keep_contractive import KeepContractiveState, keep_contractive
 from ._transforms.params import ParamsVerdict, project_params, verify_params
-from ._transforms.picks import Layers
+from ._transforms.picks import Kernel, Layers
 from ._transforms.tangent import tangent_gradients
 from ._verify import Verdict, verify
 
@@ -46,14 +51,21 @@ __all__ = [
     "AbstractBlock",
     "AbstractNode",
     "Activation",
+    "CappedKernel",
+    "Centre",
     "Classifier",
     "Contraction",
     "Contractive",
+    "ContractiveKernel",
+    "ConvODE",
+    "Downsample",
     "DrivenODE",
     "Fit",
+    "Flatten",
     "GainReport",
     "GradientFlow",
     "KeepContractiveState",
+    "Kernel",
     "Layers",
     "LeakyReLU",
     "LogNormBounds",
@@ -61,8 +73,10 @@ __all__ = [
     "MLPContraction",
     "MLPField",
     "NeuralODE",
+    "NormCap",
     "NormCapped",
     "ParamsVerdict",
+    "PatchODE",
     "PotentialODE",
     "Projection",
     "Proposal",

@@ -1,7 +1,7 @@
 """Leading batch axes."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 
@@ -22,6 +22,12 @@ def in_turn_on_a_cpu(function: Callable[..., _Result]) -> Callable[..., _Result]
     """
     is_cpu = jax.default_backend() == "cpu"
     return jax.custom_batching.sequential_vmap(function) if is_cpu else function
+
+
+def map_in_turn_on_a_cpu(function: Callable[[Any], _Result], items: Any) -> _Result:
+    """Likewise for a map of one's own, which may close over arrays and be differentiated."""
+    is_cpu = jax.default_backend() == "cpu"
+    return jax.lax.map(function, items) if is_cpu else jax.vmap(function)(items)
 
 
 def without_deadlock(function: Callable[..., _Result]) -> Callable[..., _Result]:

@@ -95,7 +95,15 @@ def check_stack(shape: tuple[int, ...], name: str, stacked: bool) -> None:
     if len(shape) > 2 and not stacked:
         raise ValueError(
             f"{name} has shape {shape}, not that of one matrix. If its leading axes are separate "
-            "layers, pass stacked=True. A convolution's kernel is no such stack: it is not covered."
+            "layers, pass stacked=True. A convolution's kernel is no such stack: see Kernel."
+        )
+
+
+def check_layout(layout: Any) -> None:
+    if layout not in ("A@x", "x@A"):
+        raise ValueError(
+            f"layout must be 'A@x' (Equinox) or 'x@A' (Flax), got {layout!r}. It has no default, "
+            "because the condition changes when the weight is transposed."
         )
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import decimal
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
@@ -151,6 +152,24 @@ def as_host_matrices(matrix: ArrayLike) -> np.ndarray:
     return values
 
 
+def verify_each(
+    of_one: Callable[[np.ndarray, Any], Verdict], weight: Any, t: Any, stack: tuple[int, ...]
+) -> Verdict:
+    """The verdict on a stack, from those on each weight and its certificate, if any, in float64."""
+    weights, certificates = (
+        as_host_matrices(weight),
+        None if t is None else np.asarray(t, np.float64),
+    )
+    cpu = jax.local_devices(backend="cpu")[0]
+    with jax.enable_x64(True), jax.default_device(cpu), np.errstate(all="ignore"):
+        return worst_of(
+            [
+                of_one(weights[i], None if certificates is None else certificates[i])
+                for i in np.ndindex(stack)
+            ]
+        )
+
+
 def verify(
     matrix: ArrayLike,
     constraint: Contraction,
@@ -178,14 +197,7 @@ def verify(
     """
     check_square(np.shape(matrix), "matrix")
     check_stack(np.shape(matrix), "matrix", stacked)
-    matrices = as_host_matrices(matrix)
-    certificates = None if certificate is None else np.asarray(certificate, np.float64)
-    if certificates is not None:
-        check_certificate(certificates.shape, matrices.shape)
-    cpu = jax.local_devices(backend="cpu")[0]
-    with jax.enable_x64(True), jax.default_device(cpu), np.errstate(all="ignore"):
-        verdicts = [
-            _verify_one(matrices[i], constraint, None if certificates is None else certificates[i])
-            for i in np.ndindex(matrices.shape[:-2])
-        ]
-    return worst_of(verdicts)
+    if certificate is not None:
+        check_certificate(np.shape(certificate), np.shape(matrix))
+    of_one = lambda matrix, t: _verify_one(matrix, constraint, t)
+    return verify_each(of_one, matrix, certificate, np.shape(matrix)[:-2])

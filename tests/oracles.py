@@ -1,5 +1,6 @@
 """Ground truth in NumPy and CVXPY. Nothing here uses the library's numerics."""
 
+import functools
 import itertools
 import warnings
 
@@ -156,3 +157,31 @@ def network_gain(field, **options):
     gain = cp.Variable()
     inside = network_matrix(field, metric, multipliers, 0, gain) << 0
     return _solved(cp.Problem(cp.Minimize(gain), [inside]), **options) ** 0.5
+
+
+def convolution_matrix(kernel, size, padding, stride=1):
+    """The dense matrix of a kernel with the axes `(*space, in, out)`, from its definition."""
+    kernel = np.asarray(kernel, np.float64)
+    along = []  # for each axis and tap, which pixel each output reads
+    for n, k, s in zip(size, kernel.shape, np.broadcast_to(stride, len(size)), strict=False):
+        count = (n - k) // s + 1 if padding == "VALID" else -(-n // s)
+        before = {"VALID": 0, "SAME": max((count - 1) * s + k - n, 0) // 2}.get(
+            padding, (k - 1) // 2
+        )
+        reads = np.arange(k)[:, None] + s * np.arange(count)[None] - before
+        along.append((reads % n if padding == "CIRCULAR" else reads)[..., None] == np.arange(n))
+    return sum(
+        functools.reduce(np.kron, [*(a[i] for a, i in zip(along, tap, strict=True)), kernel[tap].T])
+        for tap in np.ndindex(kernel.shape[:-2])
+    )
+
+
+def nearest_capped_kernel(kernel, size):
+    """CVXPY's distance to the one-dimensional circular convolutions of norm at most 1."""
+    units = np.eye(kernel.size).reshape(-1, *kernel.shape)
+    matrices = np.array([convolution_matrix(unit, size, "CIRCULAR") for unit in units])
+    taps = cp.Variable(kernel.size)
+    matrix = cp.reshape(matrices.reshape(kernel.size, -1).T @ taps, matrices.shape[1:], order="C")
+    return cp.Problem(
+        cp.Minimize(cp.norm(taps - kernel.ravel())), [cp.sigma_max(matrix) <= 1]
+    ).solve()

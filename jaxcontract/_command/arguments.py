@@ -5,7 +5,8 @@ import importlib.metadata
 import re
 
 _DATA = (
-    "a folder of IDX files, an .npz, or a tensorflow-datasets name (default: scikit-learn's digits)"
+    "a folder of class folders of images or of IDX files, an .npz, or a tensorflow-datasets name "
+    "(default: scikit-learn's digits)"
 )
 _MATRIX = "a matrix in .npy, .npz, .mat, Octave, Matrix Market or delimited text"
 _TABLE = "delimited text, gzipped or not, or a .mat file"
@@ -40,6 +41,19 @@ def _count(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 up")
     return int(text)
+
+
+def _image_size(text: str) -> tuple[int, int]:
+    if not (found := re.fullmatch(r"([1-9]\d*)(?:[xX×]([1-9]\d*))?", text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size in pixels, such as 64 or 64x48")
+    return int(found[2] or found[1]), int(found[1])
+
+
+def _add_data(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--data", help=_DATA)
+    parser.add_argument(
+        "--image-size", type=_image_size, metavar="WxH", help="scale and crop image files to this"
+    )
 
 
 def _add_identify(parser: argparse.ArgumentParser) -> None:
@@ -84,14 +98,14 @@ def make_parser() -> argparse.ArgumentParser:
     _add_predict(commands.add_parser("predict", help="simulate such a model on new inputs"))
 
     train = commands.add_parser("train", help="train a classifier and verify it")
-    train.add_argument("--data", help=_DATA)
+    _add_data(train)
     train.add_argument(
         "--out",
         metavar="DIR",
         help="where to save the model; an interrupted run continues from there",
     )
     train.add_argument(
-        "--recipe", choices=["default", "certified", "adversarial"], default="default"
+        "--recipe", choices=["default", "certified", "adversarial", "image"], default="default"
     )
     train.add_argument("--seed", type=int, default=0, metavar="N")
     train.add_argument(
@@ -101,7 +115,7 @@ def make_parser() -> argparse.ArgumentParser:
 
     evaluate = commands.add_parser("evaluate", help="attack a saved classifier, and certify it")
     evaluate.add_argument("model", metavar="DIR", help="what train --out wrote")
-    evaluate.add_argument("--data", help=_DATA)
+    _add_data(evaluate)
     evaluate.add_argument(
         "--plot", metavar="FILE", help="where to plot (default: DIR/accuracy.png)"
     )

@@ -12,7 +12,8 @@ from .common import print_json
 
 def run(args: argparse.Namespace) -> int:
     require("matplotlib", "experiments")
-    tables = evaluate(load(args.model), load_data(args.data))
+    model = load(args.model)
+    tables = evaluate(model, load_data(args.data, keep_uint8=True, image_size=args.image_size))
     if args.json:
         print_json(tables)
     else:

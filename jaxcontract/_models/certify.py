@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from .._checks import check_precision
 from .._spectral.matrices import norm as length
@@ -116,6 +116,7 @@ def margin_loss(
     *,
     margin: float = 0.5,
     temperature: float = 4.0,
+    key: PRNGKeyArray | None = None,
 ) -> Float[Array, ""]:
     """Cross-entropy on the distances to the class boundaries, for one example.
 
@@ -128,7 +129,8 @@ def margin_loss(
         label: Its class.
         margin: The distance to aim for. A larger one trades accuracy for radius.
         temperature: The factor on the scores. A larger one attends more to the closest examples.
+        key: The random key for any dropout.
     """
-    is_rival, lead, spread = _leads(model.head, model(x), label)
+    is_rival, lead, spread = _leads(model.head, model(x, key=key), label)
     scores = jnp.where(is_rival, temperature * (margin - lead / spread), 0)
     return optax.softmax_cross_entropy_with_integer_labels(scores, jnp.asarray(label))

@@ -12,6 +12,7 @@ from .._spectral.matrices import norm
 from .._spectral.rounding import rounding
 from .activations import ELU, ReLU, Sigmoid, Softplus, Tanh
 from .block import AbstractBlock, check_shapes, norm_bound, one_matrix, rounded_up
+from .fixed_layers import Dropping
 
 _KNOWN_FUNCTIONS = (
     (jax.nn.relu, ReLU()),
@@ -49,8 +50,8 @@ class Chain(AbstractBlock):
     blocks: tuple[AbstractBlock, ...]
 
     def __call__(self, x: Any, *, key: Any = None) -> Array:
-        for block in self.blocks:
-            x = block(x)
+        for index, block in enumerate(self.blocks):
+            x = block(x) if key is None else block(x, key=jax.random.fold_in(key, index))
         return x
 
     def nodes(self) -> dict:
@@ -79,6 +80,8 @@ def layers_of(model: Any) -> list[AbstractBlock]:
         return layers_of(model.fn)
     if type(model) is eqx.nn.Identity:
         return []
+    if type(model) is eqx.nn.Dropout:
+        return [Dropping(model)]
     if type(model) is eqx.nn.Linear:
         zeros = jnp.zeros(model.weight.shape[:-1], model.weight.dtype)
         return [Affine(model.weight, zeros if model.bias is None else model.bias)]
@@ -87,10 +90,15 @@ def layers_of(model: Any) -> list[AbstractBlock]:
             return [block]
     raise TypeError(
         f"Cannot bound a {type(model).__name__}. A chain may hold blocks, the library's "
-        "activations, and Equinox's Linear, Identity and Sequential. For a layer of your own, "
-        "subclass AbstractBlock; for one matrix, use verify."
+        "activations, and Equinox's Linear, Dropout, Identity and Sequential. For a layer of your "
+        "own, subclass AbstractBlock; for one matrix, use verify."
     )
 
 
-def has_free_matrix(model: Any) -> bool:
-    return any(isinstance(block, Affine) for block in layers_of(model))
+def is_free(model: Any, may_be_head: bool = False) -> bool:
+    """Whether it has a layer that can amplify, and that no constraint keeps from doing so."""
+    return any(
+        (isinstance(block, Affine) and not may_be_head)
+        or (isinstance(block, Dropping) and block.layer.inference is not True)
+        for block in layers_of(model)
+    )

@@ -42,7 +42,7 @@ _START_FILL = 0.9  # of the ball's radius
 
 
 @jax.jit
-def _inside_a_large_ball(
+def inside_a_large_ball(
     rotation: Array, balls: CertifiedBalls, step: float
 ) -> tuple[Array, Array, Status]:
     least = jnp.where(balls.max_growth < 0, -balls.max_growth / (balls.alpha**2 * balls.m), 0)
@@ -54,12 +54,24 @@ def _inside_a_large_ball(
     return matrix, t, proof_status(balls.proves(matrix, t, margins=0.0))
 
 
+def constraint_of(block: Any, step: float | None, method: str) -> Contraction:
+    """What a block with an activation, a leak and a `delta` needs of its weight."""
+    slope = block.activation.min_slope
+    try:
+        return Contraction(
+            min_slope=slope, euler_step=step, delta=block.delta, leak=block.leak, method=method
+        )
+    except NoInteriorError as error:
+        remedy = "Raise delta, leak or num_steps, or use an activation with a larger min_slope."
+        raise NoInteriorError(error.fact, remedy) from None
+
+
 def _initial_weight(
     width: int, constraint: Contraction, step: float, key: PRNGKeyArray
 ) -> Contractive:
     """A random rotation about the centre of a large ball."""
     rotation = jax.random.orthogonal(key, width)
-    matrix, t, status = _inside_a_large_ball(rotation, balls_of(constraint, rotation.dtype), step)
+    matrix, t, status = inside_a_large_ball(rotation, balls_of(constraint, rotation.dtype), step)
     return Contractive(raise_on_failure(matrix, status), t, constraint)
 
 
@@ -135,7 +147,7 @@ class NeuralODE(AbstractBlock):
         if delta is None:
             self.weight = jax.random.normal(key, (width, width)) / math.sqrt(width)
         else:
-            self.weight = _initial_weight(width, self._constraint(), self.step, key)
+            self.weight = _initial_weight(width, constraint_of(self, *self._method), self.step, key)
         self.bias = jnp.zeros(width)
 
     def _check_settings(self) -> None:
@@ -183,21 +195,11 @@ class NeuralODE(AbstractBlock):
     def _steps(self) -> FixedSteps:
         return FixedSteps(self.vector_field, self.solver, self.step, self.num_steps)
 
-    def _constraint(self) -> Contraction:
-        (step, method), slope = self._method, self.activation.min_slope
-        try:
-            return Contraction(
-                min_slope=slope, euler_step=step, delta=self.delta, leak=self.leak, method=method
-            )
-        except NoInteriorError as error:
-            remedy = "Raise delta, leak or num_steps, or use an activation with a larger min_slope."
-            raise NoInteriorError(error.fact, remedy) from None
-
     def nodes(self) -> dict:
         node = self.weight
         if self.delta is None or not isinstance(node, Contractive):
             return {"weight": None}
-        if node.constraint != (constraint := self._constraint()):
+        if node.constraint != (constraint := constraint_of(self, *self._method)):
             node = Contractive(node.matrix, node.certificate, constraint, stacked=True)
         return {"weight": node}
 

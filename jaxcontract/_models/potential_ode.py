@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from .._checks import as_count, as_positive
+from .._checks import as_count, as_number, as_positive
 from .._nodes.abstract import matrix_of
 from .._nodes.norm_capped import NormCapped
 from .._spectral.rounding import rounding
@@ -56,6 +56,7 @@ class PotentialODE(AbstractBlock):
         t1: float = 6.0,
         num_steps: int = 3,
         orthonormal: bool = True,
+        start_bias: float = 0.0,
     ):
         """Start from a random orthonormal `W`.
 
@@ -67,6 +68,8 @@ class PotentialODE(AbstractBlock):
             t1: The end time. The defaults give `h = 2` and `‖W‖₂ ≤ 1`.
             num_steps: The number of equal steps.
             orthonormal: Whether `W` keeps all its singular values at the cap.
+            start_bias: The first value of each entry of `b`. A negative one starts the block
+                near the identity, from where a deep chain learns faster.
         """
         width = as_count(width, "width")
         hidden = width if hidden is None else as_count(hidden, "hidden")
@@ -74,7 +77,7 @@ class PotentialODE(AbstractBlock):
         self.t1, self.num_steps = as_positive(t1, "t1"), as_count(num_steps, "num_steps")
         cap = self._cap
         self.weight = NormCapped(orthonormal_start(key, hidden, width, cap), cap, orthonormal)
-        self.bias = jnp.zeros(hidden)
+        self.bias = jnp.zeros(hidden) + as_number(start_bias, "start_bias")
 
     def __check_init__(self) -> None:
         check_activation(self.activation)

@@ -10,7 +10,7 @@ from jaxtyping import PyTree
 from .._checks import FinalIfConcrete, recheck
 from .._nodes.abstract import AbstractNode
 from .block import AbstractPart
-from .chain import has_free_matrix
+from .chain import is_free
 
 
 def _parts(tree: PyTree, name: str = "params") -> Iterator[tuple[str, Any]]:
@@ -35,7 +35,7 @@ def _free_layers(layer: Any, name: str, is_last: bool = True) -> Iterator[str]:
             yield from _free_layers(inner, f"{name}.layers[{index}]", ends_chain)
         return
     try:
-        if has_free_matrix(layer) and not is_last:
+        if is_free(layer, may_be_head=is_last):
             yield name
     except TypeError:  # it has no bound
         yield name

@@ -1,5 +1,6 @@
 """`NormCapped`: a weight with a cap on its spectral norm."""
 
+import dataclasses
 from typing import Any, Self
 
 import equinox as eqx
@@ -18,6 +19,16 @@ from .._verify import Verdict, as_host_matrices
 from .abstract import AbstractNode, Options, Proposal, Settled
 
 _ORTHONORMAL_SLACK = 0.002  # every direction pays for it, and not only the longest
+
+
+@dataclasses.dataclass(frozen=True)
+class NormCap:
+    """The constraint `‖W‖₂ ≤ max_norm`, for the matrices and `Kernel`s that `where` picks."""
+
+    max_norm: float
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "max_norm", as_positive(self.max_norm, "max_norm"))
 
 
 class NormCapped(AbstractNode):

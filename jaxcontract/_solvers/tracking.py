@@ -48,6 +48,12 @@ class Drift(NamedTuple):
         gain = jnp.where(agreement < 0, gain * _GAIN_DOWN, gain)
         return Drift(slope, velocity, jnp.clip(gain, 0.01, 1e12))
 
+    def follow_in_range(
+        self, balls: CertifiedBalls, weight: Array, t: Array, by_t: Array
+    ) -> "Drift":
+        """`follow`, for a slope by `t` itself."""
+        return self.follow(by_t * _room(balls, t, *balls.certificate_range(weight)))
+
 
 class Tracked(NamedTuple):
     matrix: Float[Array, "n n"]
@@ -74,7 +80,7 @@ def _room(balls: CertifiedBalls, t: Array, low: Array, high: Array) -> Array:
     return jnp.maximum(jnp.minimum(t - low, high - t), 1e-3 * balls.r * t)
 
 
-def _drifted(balls: CertifiedBalls, matrix: Array, t: Array, drift: Drift) -> Float[Array, " n"]:
+def drifted(balls: CertifiedBalls, matrix: Array, t: Array, drift: Drift) -> Float[Array, " n"]:
     low, high = balls.certificate_range(matrix)
     move = jnp.clip(drift.gain * drift.velocity, -_LONGEST_DRIFT, _LONGEST_DRIFT)
     # When δ falls past t, the ball at the very end of the range would flatten the matrix.
@@ -148,7 +154,7 @@ def solve_exactly(solver: AbstractSolver, task: Task, state: Tracked, may_widen:
 def track(task: Task, state: Tracked, start: Array, slack: Array, may_widen: bool) -> Tracked:
     """Move `t`, and the matrix into its ball. `start` is the `X` of the weight before the step."""
     balls, matrix = task.balls, task.matrix
-    t = _drifted(balls, matrix, state.certificate, state.drift)
+    t = drifted(balls, matrix, state.certificate, state.drift)
     ball = balls.at(t)
     reach = norm(ball.normalise(matrix) - start)
     if task.perturbation == "diagonal":
@@ -168,9 +174,6 @@ def track(task: Task, state: Tracked, start: Array, slack: Array, may_widen: boo
 
         return rarely(~found.proved, slow, state._replace(slow=~found.proved))
     end = clip_by_products(ball, matrix, reach, slack, task.store, may_stay=False)
-    # For the displacement as the Frobenius norm measures it, in units of the ball's mean radius.
-    unit = jnp.mean(ball.left * ball.right)
-    normal = ball.unscale((matrix - end.matrix) * unit) * unit
-    _, slope = _slopes(balls, end.matrix, t, normal)
-    drift = state.drift.follow(slope * _room(balls, t, *balls.certificate_range(matrix)))
+    _, slope = _slopes(balls, end.matrix, t, ball.as_normal(matrix - end.matrix))
+    drift = state.drift.follow_in_range(balls, matrix, t, slope)
     return Tracked(end.matrix, t, drift, None, end.slack, proof_status(end.proved), end.slow)

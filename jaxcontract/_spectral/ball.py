@@ -90,6 +90,11 @@ class ScaledBall(NamedTuple):
         """The change in `B` that changes `X` by `step`."""
         return scale(step, 1 / self.left, 1 / self.right)
 
+    def as_normal(self, displacement: Array) -> Array:
+        """The gradient by `X` of half its squared Frobenius norm, in units of the mean radius."""
+        unit = jnp.mean(self.left * self.right)
+        return self.unscale(displacement * unit) * unit
+
     @jax.jit
     def excess(self, matrix: Array) -> Excess:
         z = self.offset(matrix)

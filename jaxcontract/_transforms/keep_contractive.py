@@ -8,14 +8,12 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
-from .._constraint import Contraction
 from .._models.survey import check_nodes_fit
-from .._networks.constraint import MLPContraction
 from .._nodes.abstract import Options
 from .._nodes.step import init_memory, step
 from .._solvers.interface import AbstractSolver, check_perturbation
 from .._status import raise_on_failure
-from .selection import NOTHING_FOUND, Selection, Where, is_live
+from .selection import NOTHING_FOUND, Constraint, Selection, Where, is_live
 
 _LINE_SEARCH = (
     "keep_contractive cannot follow a line search, such as that of optax.lbfgs: the search scores "
@@ -45,7 +43,7 @@ class KeepContractiveState(NamedTuple):
 
 
 def keep_contractive(
-    constraint: Contraction | MLPContraction | None = None,
+    constraint: Constraint | None = None,
     *,
     where: Where | None = None,
     layout: str | None = None,
@@ -63,7 +61,8 @@ def keep_contractive(
     Args:
         constraint: The set for the weights that `where` picks.
         where: A function from the parameters to one weight or several: `lambda p: p["A"]`.
-            For an `MLPContraction` it returns `Layers`, which ignore `perturbation` and `solver`.
+            It wraps a convolution in `Kernel`, and for an `MLPContraction` it returns `Layers`.
+            Both ignore `perturbation` and `solver`.
         layout: `"A@x"` if the model computes `A @ x`, or `"x@A"` for `x @ A`, as in Flax.
         stacked: Whether leading axes of those weights are separate layers.
         perturbation: `"full"`, or `"diagonal"` to keep the optimiser's off-diagonal entries

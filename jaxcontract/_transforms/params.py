@@ -5,14 +5,12 @@ import dataclasses
 from jaxtyping import PyTree
 
 from .._checks import check_finite
-from .._constraint import Contraction
 from .._models.survey import blocks_in, check_parts, required_nodes
-from .._networks.constraint import MLPContraction
 from .._nodes.abstract import AbstractNode, Options
 from .._solvers.interface import AbstractSolver, check_perturbation
 from .._solvers.splitting import Splitting
 from .._verify import FOR_THE_FLOW, Verdict
-from .selection import NOTHING_FOUND, Selection, Where
+from .selection import NOTHING_FOUND, Constraint, Selection, Where
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +50,7 @@ class ParamsVerdict:
 
 def project_params(
     params: PyTree,
-    constraint: Contraction | MLPContraction | None = None,
+    constraint: Constraint | None = None,
     *,
     where: Where | None = None,
     layout: str | None = None,
@@ -86,7 +84,7 @@ def project_params(
 
 def verify_params(
     params: PyTree,
-    constraint: Contraction | MLPContraction | None = None,
+    constraint: Constraint | None = None,
     *,
     where: Where | None = None,
     layout: str | None = None,

@@ -9,11 +9,15 @@ import jax
 import numpy as np
 
 from .._constraint import Contraction
+from .._kernels.convolution import Convolution
 from .._models.activations import Activation
 from .._networks.constraint import MLPContraction
 from .._networks.system import Weights, chain_fault
+from .._nodes.capped_kernel import CappedKernel
 from .._nodes.contractive import PickedMatrix
+from .._nodes.contractive_kernel import PickedKernel
 from .._nodes.network import ContractiveNetwork
+from .._nodes.norm_capped import NormCap, NormCapped
 
 _ABSENT = ()  # not `None`, which is what a frozen weight looks like
 
@@ -55,9 +59,37 @@ class Layers:
     in_size: int = 0
 
 
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """What `where` returns for a convolution, under a `NormCap` or a `Contraction`.
+
+    With `layout="A@x"` its axes are Equinox's, `(out, in, *space)`, and with `"x@A"` Flax's,
+    `(*space, in, out)`. Dilation, groups and transposed convolutions are not covered.
+
+    Attributes:
+        weight: The kernel, or its `eqx.nn.Conv`.
+        input_size: `(length,)` or `(height, width)`. Zero padding covers smaller inputs too.
+        padding: `"SAME"` or `"VALID"` for zeros, or `"CIRCULAR"`.
+        stride: One number, or one for each axis.
+
+    Example:
+        >>> where = lambda p: jc.Kernel(p["kernel"], input_size=(16, 16), stride=2)
+        >>> select = dict(where=where, layout="x@A")
+        >>> params = jc.project_params({"kernel": jnp.ones((3, 3, 2, 4))}, jc.NormCap(1), **select)
+        >>> jc.verify_params(params, jc.NormCap(1), **select).status
+        'proved'
+    """
+
+    weight: Any
+    input_size: tuple[int, ...]
+    padding: str = "SAME"
+    stride: int | tuple[int, ...] = 1
+
+
 def _marker(picked: Any) -> Marker:
     """Flax NNX wraps each array."""
-    found = jax.tree.leaves(picked.weight if type(picked) is eqx.nn.Linear else picked)
+    is_layer = type(picked) is eqx.nn.Linear or isinstance(picked, eqx.nn.Conv)
+    found = jax.tree.leaves(picked.weight if is_layer else picked)
     if not found:
         raise ValueError("where found nothing: its result is empty, frozen or masked out.")
     if len(found) > 1 or not isinstance(found[0], Marker):
@@ -74,6 +106,7 @@ class Pick(NamedTuple):
     constraint: Any
     is_transposed: bool
     has_linear: bool = False
+    convolution: Convolution | None = None
 
     def oriented(self, array: Any) -> Any:
         return array.mT if self.is_transposed and eqx.is_array(array) else array
@@ -83,7 +116,14 @@ class Pick(NamedTuple):
         if not any(map(eqx.is_array, arrays)):
             return None  # frozen or masked out
         if isinstance(self.constraint, Contraction):
-            return PickedMatrix(arrays[0], None, self.constraint)
+            if self.convolution is None:
+                return PickedMatrix(arrays[0], None, self.constraint)
+            return PickedKernel(arrays[0], None, self.constraint, self.convolution)
+        if isinstance(self.constraint, NormCap):
+            if self.convolution is None:
+                return NormCapped(arrays[0], self.constraint.max_norm, stacked=True)
+            how = dataclasses.asdict(self.convolution)
+            return CappedKernel(arrays[0], self.constraint.max_norm, **how, stacked=True)
         if not all(map(eqx.is_array, arrays)):
             raise ValueError("Some of the Layers are frozen or masked out. Treat them all alike.")
         linear = arrays.pop() if self.has_linear else {}
@@ -112,21 +152,27 @@ def _network_pick(layers: Layers, constraint: MLPContraction, layout: str) -> Pi
     return Pick(indices, constraint, layout == "x@A", has_linear)
 
 
+def _single_pick(part: Any, constraint: Any, layout: str) -> Pick:
+    if not isinstance(part, Kernel):
+        return Pick((_marker(part).index,), constraint, layout == "x@A")
+    convolution = Convolution(layout, part.input_size, part.padding, part.stride)
+    return Pick((_marker(part.weight).index,), constraint, False, convolution=convolution)
+
+
 def picks_in(result: Any, constraint: Any, layout: str) -> list[Pick]:
     """From what `where` returned for a tree of markers."""
     parts, is_network = jax.tree.leaves(result), isinstance(constraint, MLPContraction)
     if any(isinstance(part, Layers) != is_network for part in parts):
         raise TypeError(
             "For an MLPContraction, where must return jaxcontract.Layers(...), and for a "
-            "Contraction, square matrices."
+            "Contraction or a NormCap, matrices or Kernels."
         )
-    if not is_network:
-        markers = dict.fromkeys(map(_marker, parts or [None]))
-        return [Pick((marker.index,), constraint, layout == "x@A") for marker in markers]
-    picks = [_network_pick(part, constraint, layout) for part in parts or [_marker(None)]]
+    pick_of = _network_pick if is_network else _single_pick
+    picks = [pick_of(part, constraint, layout) for part in parts or [_marker(None)]]
+    picks = picks if is_network else list(dict.fromkeys(picks))
     indices = [index for pick in picks for index in pick.indices]
     if len(set(indices)) < len(indices):
-        raise ValueError("where picked one matrix twice. Layers cannot share weights.")
+        raise ValueError("where picked one weight twice. Layers and Kernels cannot share weights.")
     return picks
 
 
@@ -136,7 +182,7 @@ def check_equinox_mlps(marked: Any, leaves: list, picks: list[Pick]) -> None:
     for mlp in filter(is_mlp, jax.tree.leaves(marked, is_leaf=is_mlp)):
         own = tuple(getattr(layer.weight, "index", None) for layer in mlp.layers)
         for pick in picks:
-            if isinstance(pick.constraint, Contraction) or not set(own) & set(pick.indices):
+            if not isinstance(pick.constraint, MLPContraction) or not set(own) & set(pick.indices):
                 continue
             if own != pick.indices[: len(pick.indices) - pick.has_linear] or pick.is_transposed:
                 raise ValueError("Pass Layers the whole eqx.nn.MLP, with layout='A@x'.")
@@ -145,6 +191,18 @@ def check_equinox_mlps(marked: Any, leaves: list, picks: list[Pick]) -> None:
                 for part in (mlp.activation, mlp.final_activation)
             )
             _check_activations(inner, final, pick.constraint.min_slope)
+
+
+def check_equinox_convolutions(marked: Any, picks: list[Pick]) -> None:
+    """An `eqx.nn.Conv` shows how its kernel is applied, so hold the caller's word against it."""
+    stated = {pick.indices[0]: pick for pick in picks}
+    is_layer = lambda part: isinstance(part, eqx.nn.Conv | eqx.nn.ConvTranspose)
+    for layer in filter(is_layer, jax.tree.leaves(marked, is_leaf=is_layer)):
+        if (pick := stated.get(getattr(layer.weight, "index", -1))) is None:
+            continue
+        if pick.convolution is None:
+            raise ValueError("where picked the weight of a convolution. Wrap it in a Kernel.")
+        pick.convolution.check_describes(layer, isinstance(pick.constraint, Contraction))
 
 
 def _check_activations(inner: Any, final: Any, min_slope: float) -> None:

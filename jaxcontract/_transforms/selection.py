@@ -9,13 +9,15 @@ import jax
 import optax
 from jaxtyping import PyTree
 
-from .._checks import check_precision, check_square, check_stack
+from .._checks import check_layout, check_precision, check_square, check_stack
 from .._constraint import Contraction
 from .._networks.constraint import MLPContraction
 from .._nodes.abstract import AbstractNode, is_node
-from .picks import Marker, Pick, check_equinox_mlps, picks_in
+from .._nodes.norm_capped import NormCap
+from .picks import Marker, Pick, check_equinox_convolutions, check_equinox_mlps, picks_in
 
 Where = Callable[[Any], Any]
+Constraint = Contraction | MLPContraction | NormCap
 NOTHING_FOUND = (
     "Found no Contractive, NormCapped or other node that is not frozen or masked out. For a plain "
     "array, pass a constraint with where and layout."
@@ -41,20 +43,17 @@ class Selection:
     def __post_init__(self) -> None:
         if self.constraint is None and self.where is None and self.layout is None:
             return
-        if not isinstance(self.constraint, Contraction | MLPContraction):
+        if not isinstance(self.constraint, Constraint):
             raise TypeError(
-                f"where and layout need a Contraction or MLPContraction, got {self.constraint!r}."
+                "where and layout need a Contraction, an MLPContraction or a NormCap, got "
+                f"{self.constraint!r}."
             )
         if not callable(self.where):
             raise TypeError(
                 "A constraint needs where, a function that picks its weights from the parameters, "
                 "such as where=lambda p: p['A']. The library's own blocks need neither."
             )
-        if self.layout not in ("A@x", "x@A"):
-            raise ValueError(
-                f"layout must be 'A@x' (Equinox) or 'x@A' (Flax), got {self.layout!r}. It has no "
-                "default, because the condition changes when the matrix is transposed."
-            )
+        check_layout(self.layout)
 
     def _picks(self, structure: Any, leaves: list) -> list[Pick]:
         if self.where is None or self.layout is None:
@@ -73,15 +72,18 @@ class Selection:
             ) from error
         picks = picks_in(result, self.constraint, self.layout)
         check_equinox_mlps(marked, leaves, picks)
+        check_equinox_convolutions(marked, picks)
         return picks
 
-    def _check_picked(self, leaf: Any, name: str) -> None:
+    def _check_picked(self, leaf: Any, name: str, pick: Pick) -> None:
         if is_node(leaf):
             raise ValueError(
                 f"where picked {name}, which has a constraint of its own. Leave it out."
             )
         if not eqx.is_array(leaf):
             raise TypeError(f"where picked {name}, which is not an array.")
+        if pick.convolution is not None:
+            return pick.convolution.check(leaf.shape, name, self.stacked)
         check_stack(leaf.shape, name, self.stacked)
         if isinstance(self.constraint, Contraction):
             check_square(leaf.shape, name)
@@ -93,8 +95,9 @@ class Selection:
         leaves = [leaf for _, leaf in paths]
         names = ["params" + jax.tree_util.keystr(path) for path, _ in paths]
         picks = self._picks(structure, leaves)
-        for index in (index for pick in picks for index in pick.indices):
-            self._check_picked(leaves[index], names[index])
+        for pick in picks:
+            for index in pick.indices:
+                self._check_picked(leaves[index], names[index], pick)
         leaves = _with_nodes(leaves, picks)
         live = {index: name for index, name in enumerate(names) if is_live(leaves[index], name)}
         for index, name in live.items():

@@ -2,6 +2,7 @@
 
 from ._classification.attacks import fgsm, pgd
 from ._classification.evaluation import attacked_accuracy, certified_accuracy, evaluate
+from ._classification.image_recipe import ImageRecipe
 from ._classification.recipes import RECIPES, Recipe
 from ._classification.training import Training, train
 from ._datasets.load import Dataset, load_data
@@ -11,6 +12,7 @@ from ._files.models import load, save
 __all__ = [
     "RECIPES",
     "Dataset",
+    "ImageRecipe",
     "Recipe",
     "Training",
     "attacked_accuracy",

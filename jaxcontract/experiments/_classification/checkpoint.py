@@ -10,16 +10,18 @@ import numpy as np
 import optax
 
 from ..._transforms.keep_contractive import KeepContractiveState
+from .._datasets.arrays import as_unit
 from .._datasets.load import Dataset
 from .._files.models import load, save
-from .recipes import Recipe
 
 CHECKPOINT_FILE = "checkpoint.npz"
 
 
-def describe_run(recipe: Recipe, data: Dataset, seed: int) -> dict[str, Any]:
+def describe_run(recipe: Any, data: Dataset, seed: int) -> dict[str, Any]:
     """All that decides a run's result."""
-    checksum = zlib.crc32(np.ascontiguousarray(data.train_inputs).data)
+    checksum = 0
+    for part in np.array_split(data.train_inputs, 1 + data.train_inputs.size // 2**22):
+        checksum = zlib.crc32(np.ascontiguousarray(as_unit(part)).ravel().data, checksum)
     checksum = zlib.crc32(np.ascontiguousarray(data.train_labels).data, checksum)
     settings = {
         field.name: repr(getattr(recipe, field.name)) for field in dataclasses.fields(recipe)

@@ -13,6 +13,7 @@ from jaxtyping import Array
 from ..._models.certify import certified_radius
 from ..._models.classifier import Classifier
 from ..._models.survey import blocks_in
+from .._datasets.arrays import as_unit
 from .._datasets.load import Dataset
 from .attacks import fgsm, pgd
 
@@ -28,11 +29,11 @@ def _over_test_set(
         raise ValueError(
             f"Only a Classifier can be evaluated, and this is a {type(model).__name__}."
         )
-    inputs = data.test_inputs.reshape(len(data.test_labels), -1)
-    if inputs.shape[1] != model.input_mean.size or data.num_classes > len(model.head):
+    inputs = data.test_inputs
+    if inputs[0].size != model.input_mean.size or data.num_classes > len(model.head):
         raise ValueError(
             f"The model takes {model.input_mean.size} values and has {len(model.head)} classes, "
-            f"but '{data.name}' has {inputs.shape[1]} values and {data.num_classes} classes."
+            f"but '{data.name}' has {inputs[0].size} values and {data.num_classes} classes."
         )
     return np.asarray(
         _map(function, model, jnp.asarray(inputs), jnp.asarray(data.test_labels), args)
@@ -43,7 +44,7 @@ def _over_test_set(
 def _map(
     function: Callable[..., Array], model: Classifier, inputs: Array, labels: Array, args: tuple
 ) -> Array:
-    of_example = lambda example: function(model, *example, *args)
+    of_example = lambda example: function(model, as_unit(example[0]), example[1], *args)
     return jax.lax.map(of_example, (inputs, labels), batch_size=_BATCH)
 
 

@@ -21,6 +21,7 @@ from ..._transforms.keep_contractive import keep_contractive
 from ..._transforms.tangent import tangent_gradients
 from .._datasets.load import Dataset
 from .attacks import fgsm
+from .image_recipe import ImageRecipe
 
 _MIN_STEPS = 3000  # by default a small data set gets more epochs, to train at least this long
 
@@ -115,8 +116,8 @@ class Recipe:
             blocks=[self._block(block_key) for block_key in keys[1:]],
             max_norm=self.max_norm,
             orthonormal=self.orthonormal and self.max_norm is not None,
-            input_mean=data.train_inputs.mean(axis=0),
-            pixels=bool(data.train_inputs.max() <= 1),
+            input_mean=data.mean_input(),
+            pixels=data.is_in_unit_range(),
         )
 
     def optimizer(self, num_steps: int) -> optax.GradientTransformation:
@@ -139,7 +140,7 @@ class Recipe:
         return jnp.mean(jax.vmap(of_example)(inputs, labels))
 
 
-RECIPES = {
+RECIPES: dict[str, Any] = {
     "default": Recipe(),
     "certified": Recipe(
         field="potential",
@@ -161,4 +162,5 @@ RECIPES = {
         learning_rate=1e-2,
         epochs=25,
     ),
+    "image": ImageRecipe(),
 }

@@ -18,9 +18,11 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from ..._models.classifier import Classifier
+from .._datasets.arrays import as_unit
 from .._datasets.load import Dataset
 from .._files.models import check_free, save
 from .checkpoint import CHECKPOINT_FILE, describe_run, read_checkpoint, write_checkpoint
+from .image_recipe import ImageRecipe
 from .recipes import Recipe
 
 _CHECKPOINT_SECONDS = 0.5  # epochs shorter than this are not each worth a write to disk
@@ -43,17 +45,19 @@ class Training(NamedTuple):
 
 @eqx.filter_jit
 def _epoch(
-    recipe: Recipe, total_steps: int, state: tuple, inputs: Array, labels: Array, batches: Array
+    recipe: Any, total_steps: int, state: tuple, examples: tuple, batches: Array, key: Array
 ) -> tuple:
     optimizer = recipe.optimizer(total_steps)
 
-    def step(state: tuple, batch: Array) -> tuple[tuple, Array]:
-        model, optimizer_state = state
-        loss, grads = jax.value_and_grad(recipe.loss)(model, inputs[batch], labels[batch])
+    def step(state: tuple, draw: tuple[Array, Array]) -> tuple[tuple, Array]:
+        (model, optimizer_state), (batch, key) = state, draw
+        inputs, labels = (array[batch] for array in examples)
+        inputs = recipe.augmented(inputs, key) if isinstance(recipe, ImageRecipe) else inputs
+        loss, grads = jax.value_and_grad(recipe.loss)(model, as_unit(inputs), labels)
         updates, optimizer_state = optimizer.update(grads, optimizer_state, model)
         return (optax.apply_updates(model, updates), optimizer_state), loss
 
-    state, losses = jax.lax.scan(step, state, batches)
+    state, losses = jax.lax.scan(step, state, (batches, jax.random.split(key, len(batches))))
     return state, jnp.mean(losses)
 
 
@@ -73,7 +77,7 @@ def _claimed(folder: Path) -> Iterator[None]:
 
 def train(
     data: Dataset,
-    recipe: Recipe,
+    recipe: Recipe | ImageRecipe,
     *,
     seed: int = 0,
     out: str | os.PathLike[str] | None = None,
@@ -92,13 +96,14 @@ def train(
     if not 0 <= seed < 2**32:
         raise ValueError(f"seed must be from 0 to {2**32 - 1}, got {seed}.")
     folder = None if out is None else Path(out).expanduser()
+    recipe = recipe.sized_for(data) if isinstance(recipe, ImageRecipe) else recipe
     model = recipe.model(data, jax.random.key(seed))
     with contextlib.nullcontext() if folder is None else _claimed(folder):
         return _train(data, recipe, model, seed, folder, on_epoch)
 
 
 def _train(
-    data: Dataset, recipe: Recipe, model: Classifier, seed: int, folder: Path | None, on_epoch: Any
+    data: Dataset, recipe: Any, model: Classifier, seed: int, folder: Path | None, on_epoch: Any
 ) -> Training:
     count, devices = len(data.train_labels), jax.local_devices()[: len(data.train_labels)]
     batch_size = max(1, min(recipe.batch_size, count) // len(devices)) * len(devices)
@@ -111,16 +116,15 @@ def _train(
         losses, state = read_checkpoint(folder, run, state, optimizer)
 
     mesh = Mesh(np.array(devices), ("batch",))
-    examples = data.train_inputs.reshape(count, -1), data.train_labels
-    state, (inputs, labels) = jax.device_put(
-        (state, examples), NamedSharding(mesh, PartitionSpec())
-    )
+    examples = data.train_inputs, data.train_labels
+    state, examples = jax.device_put((state, examples), NamedSharding(mesh, PartitionSpec()))
     last_write = -math.inf
     for epoch in range(len(losses), recipe.epochs):
         order = np.random.default_rng([seed, epoch]).permutation(count).astype(np.int32)
         batches = order[: steps * batch_size].reshape(steps, batch_size)
         split = jax.device_put(batches, NamedSharding(mesh, PartitionSpec(None, "batch")))
-        state, loss = _epoch(recipe, total_steps, state, inputs, labels, split)
+        key = jax.random.fold_in(jax.random.key(seed), epoch)
+        state, loss = _epoch(recipe, total_steps, state, examples, split, key)
         if not math.isfinite(loss):
             raise ValueError(f"Training diverged in epoch {epoch + 1}: the loss is {loss}.")
         losses.append(float(loss))

@@ -6,7 +6,7 @@ import re
 import struct
 from collections.abc import Collection
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -30,13 +30,18 @@ def check_size(shape: tuple[int, ...]) -> None:
         raise ValueError(f"its shape {shape} is past the limit of {MAX_VALUES:,} values")
 
 
+def as_unit(inputs: Any) -> Any:
+    """Pixels as float32 in [0, 1]. Floats are there already."""
+    return inputs.astype(np.float32) / np.float32(255) if inputs.dtype == np.uint8 else inputs
+
+
 def as_inputs(array: np.ndarray) -> np.ndarray:
-    """Convert to float32 in [0, 1]. Only uint8 has a known scale."""
+    """Convert to float32 in [0, 1], except uint8, which alone has a known scale."""
     check_real(array.dtype)
     if array.ndim < 2:
         raise ValueError(f"inputs need a shape (count, ...) of two axes or more, not {array.shape}")
     if array.dtype == np.uint8:
-        return np.divide(array, 255, dtype=np.float32)
+        return array
     low, high = array.min(), array.max()
     if not np.isfinite([low, high]).all():
         raise ValueError("the inputs contain NaN or Inf")

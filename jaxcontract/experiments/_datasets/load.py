@@ -8,12 +8,13 @@ import numpy as np
 
 from .._extras import require
 from .._files.reading import naming
-from .arrays import Arrays, as_inputs, as_labels, read_idx_folder, read_npz_data
+from .arrays import Arrays, as_inputs, as_labels, as_unit, read_idx_folder, read_npz_data
+from .images import holds_images, read_image_folders
 from .tfds import read_tfds
 
 
 class Dataset(NamedTuple):
-    """Inputs as float32 in [0, 1] with shape `(count, ...)`, and labels as int32 from 0."""
+    """Inputs of shape `(count, ...)`, as float32 in [0, 1] or uint8, and int32 labels from 0."""
 
     name: str
     train_inputs: np.ndarray
@@ -26,6 +27,14 @@ class Dataset(NamedTuple):
         """One more than the largest label."""
         return int(max(self.train_labels.max(), self.test_labels.max())) + 1
 
+    def mean_input(self) -> np.ndarray:
+        """The mean of the training inputs, with pixels in [0, 1]."""
+        mean = self.train_inputs.mean(axis=0, dtype=np.float64)
+        return np.float32(mean / 255 if self.train_inputs.dtype == np.uint8 else mean)
+
+    def is_in_unit_range(self) -> bool:
+        return self.train_inputs.dtype == np.uint8 or bool(self.train_inputs.max() <= 1)
+
     def with_validation(self, size: int) -> "Dataset":
         """Hold out `size` training examples, the same each time, in place of the test set."""
         count = len(self.train_labels)
@@ -34,37 +43,55 @@ class Dataset(NamedTuple):
         return Dataset(self.name, *_hold_out(self.train_inputs, self.train_labels, size))
 
 
-def load_data(source: str | os.PathLike[str] | None = None) -> Dataset:
+def load_data(
+    source: str | os.PathLike[str] | None = None,
+    *,
+    keep_uint8: bool = False,
+    image_size: tuple[int, int] | None = None,
+) -> Dataset:
     """Load a classification data set.
 
     Args:
         source: `None` or `"digits"` for scikit-learn's bundled 8 × 8 digits, a folder of IDX
-            files, an `.npz` file, or a tensorflow-datasets name. A path that exists wins over a
-            tensorflow-datasets name.
+            files or of class folders of images, an `.npz` file, or a tensorflow-datasets name.
+            A path that exists wins over a tensorflow-datasets name.
+        keep_uint8: Whether pixels stay `uint8`, in a quarter of the memory. `train` and the
+            evaluations convert them a batch at a time.
+        image_size: The height and width to which image files are scaled and cropped.
 
     Raises:
         FileNotFoundError: `source` is neither a path that exists nor a known name.
         ModuleNotFoundError: an optional package is missing.
         ValueError: the data is damaged, inconsistent or too large.
     """
-    if source is None or source == "digits":
-        return Dataset("digits", *_digits())
     if source == "":  # `Path` would take it for the current folder.
         raise ValueError("the name of the data set is empty")
-    path = Path(source).expanduser()
-    if path.is_dir():
-        data = Dataset(path.resolve().name, *read_idx_folder(path))
-    elif path.suffix.lower() == ".npz" and path.exists():
-        data = Dataset(path.stem, *read_npz_data(path))
-    elif path.exists():
-        raise ValueError(f"{path}: not an .npz file; for IDX files, give their folder")
-    elif isinstance(source, str):
-        data = Dataset(source, *read_tfds(source))
-    else:
-        raise FileNotFoundError(f"{path}: no such file or folder")
-    with naming(source):
+    data = _read("digits" if source is None else source, image_size)
+    with naming(source or "digits"):
         _check_consistent(data)
-    return data
+    if keep_uint8:
+        return data
+    train_inputs, test_inputs = map(as_unit, (data.train_inputs, data.test_inputs))
+    return data._replace(train_inputs=train_inputs, test_inputs=test_inputs)
+
+
+def _read(source: str | os.PathLike[str], image_size: tuple[int, int] | None) -> Dataset:
+    path = Path(source).expanduser()
+    if source != "digits" and path.is_dir() and holds_images(path):
+        return Dataset(path.resolve().name, *read_image_folders(path, image_size))
+    if image_size is not None:
+        raise ValueError(f"{source}: an image size is only for a folder of class folders of images")
+    if source == "digits":
+        return Dataset("digits", *_digits())
+    if path.is_dir():
+        return Dataset(path.resolve().name, *read_idx_folder(path))
+    if path.suffix.lower() == ".npz" and path.exists():
+        return Dataset(path.stem, *read_npz_data(path))
+    if path.exists():
+        raise ValueError(f"{path}: not an .npz file; for IDX files or images, give their folder")
+    if isinstance(source, str):
+        return Dataset(source, *read_tfds(source))
+    raise FileNotFoundError(f"{path}: no such file or folder")
 
 
 def _digits() -> Arrays:

@@ -17,6 +17,7 @@ import numpy as np
 
 from ..._checks import check_finite, recheck
 from ..._constraint import Contraction
+from ..._kernels.convolution import Convolution
 from ..._models.activations import (
     ELU,
     Activation,
@@ -28,18 +29,23 @@ from ..._models.activations import (
     Tanh,
 )
 from ..._models.classifier import Classifier
+from ..._models.conv_ode import ConvODE
 from ..._models.couplings import Couplings
 from ..._models.driven_ode import DrivenODE
+from ..._models.fixed_layers import Centre, Flatten
 from ..._models.fixed_steps import RK4
 from ..._models.mlp_block import MLPBlock
 from ..._models.mlp_field import MLPField
 from ..._models.neural_ode import NeuralODE
+from ..._models.patches import Downsample, PatchODE
 from ..._models.potential_ode import PotentialODE
 from ..._models.survey import check_nodes_fit, check_parts
 from ..._networks.constraint import MLPContraction
 from ..._networks.inequality import Certificate
 from ..._networks.system import Units, Weights
+from ..._nodes.capped_kernel import CappedKernel
 from ..._nodes.contractive import Contractive
+from ..._nodes.contractive_kernel import ContractiveKernel
 from ..._nodes.network import ContractiveNetwork
 from ..._nodes.norm_capped import NormCapped
 from .atomic import atomic_write
@@ -54,14 +60,22 @@ _MAX_COMPRESSION = 100  # trained weights hardly compress at all
 
 # These tags and their fields' names are the format. A field that a file lacks has its default.
 _CLASSES: dict[str, Any] = {
+    "CappedKernel": CappedKernel,
+    "Centre": Centre,
     "Certificate": Certificate,
     "Classifier": Classifier,
     "Contraction": Contraction,
     "Contractive": Contractive,
+    "ContractiveKernel": ContractiveKernel,
     "ContractiveNetwork": ContractiveNetwork,
+    "ConvODE": ConvODE,
+    "Convolution": Convolution,
     "Couplings": Couplings,
+    "Downsample": Downsample,
     "DrivenODE": DrivenODE,
+    "Dropout": eqx.nn.Dropout,
     "ELU": ELU,
+    "Flatten": Flatten,
     "Identity": eqx.nn.Identity,
     "LeakyReLU": LeakyReLU,
     "Linear": eqx.nn.Linear,
@@ -70,6 +84,7 @@ _CLASSES: dict[str, Any] = {
     "MLPField": MLPField,
     "NeuralODE": NeuralODE,
     "NormCapped": NormCapped,
+    "PatchODE": PatchODE,
     "PotentialODE": PotentialODE,
     "RK4": RK4,
     "ReLU": ReLU,
