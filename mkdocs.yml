@@ -21,6 +21,7 @@ nav:
   - Getting started: index.md
   - Fit a stable model: fitting.md
   - MLP fields: mlp.md
+  - Convolutions: convolutions.md
   - Your own matrix: own-model.md
   - Extending: extending.md
   - What is guaranteed: guarantees.md

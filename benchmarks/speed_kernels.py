@@ -2,6 +2,7 @@
 
 import functools
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,13 +20,9 @@ def set_up(data: experiments.Dataset, channels: int, rate: float, is_proved: boo
     """A classifier in which only the `ConvODE` may be constrained."""
     keys = jax.random.split(jax.random.key(0))
     block = jc.ConvODE(channels, (SIDE, SIDE), delta=0.0, key=keys[0])
-    # The same start, with or without its constraint.
-    free = jc.ConvODE(channels, (SIDE, SIDE), delta=None, key=keys[0])
-    block = (
-        block
-        if is_proved
-        else jax.tree.unflatten(jax.tree.structure(free), [block.kernel, block.bias])
-    )
+    if not is_proved:
+        free = jc.ConvODE(channels, (SIDE, SIDE), delta=None, key=keys[0])
+        block = eqx.tree_at(lambda free: free.weight, free, block.kernel)
     params = block, jax.random.normal(keys[1], (channels,)), jnp.zeros((SIDE**2 * channels, 10))
     optimizer = optax.chain(optax.adam(rate), *[jc.keep_contractive()] * is_proved)
     count = min(len(data.train_labels), 8 * BATCH)
@@ -48,16 +45,8 @@ def set_up(data: experiments.Dataset, channels: int, rate: float, is_proved: boo
 
 
 def kernel_steps(data: str | None) -> None:
-    header(
-        "ConvODE step, channels",
-        "Adam's rate",
-        "free",
-        "proved",
-        "× free",
-        "clipped",
-        "slow path",
-        "verify",
-    )
+    columns = "Adam's rate", "free", "proved", "× free", "clipped", "slow path", "verify"
+    header("ConvODE step, channels", *columns)
     dataset = experiments.load_data(data)
     for channels, rate in [(32, 1e-2), (8, 1e-2)]:
         runs = {flag: (*set_up(dataset, channels, rate, flag), []) for flag in (False, True)}
@@ -67,8 +56,6 @@ def kernel_steps(data: str | None) -> None:
         assert jc.verify_params(params)
         each = [duration(np.mean(time) / STEPS) for time in times.values()]
         clipped = np.mean([state.distance > 0 for state in states])
-        row(
-            channels, rate, *each, f"{times[True].sum() / times[False].sum():.2f}", f"{clipped:.0%}",
-            f"{states[-1].slow_steps / len(states):.0%}",
-            duration(seconds(functools.partial(jc.verify_params, params))),
-        )  # fmt: skip
+        ratio, slow = times[True].sum() / times[False].sum(), states[-1].slow_steps / len(states)
+        verifying = duration(seconds(functools.partial(jc.verify_params, params)))
+        row(channels, rate, *each, f"{ratio:.2f}", f"{clipped:.0%}", f"{slow:.0%}", verifying)

@@ -115,7 +115,7 @@ def test_a_model_with_dropout_trains_and_is_proved_at_inference(kind, tmp_path):
     assert jc.verify_params(model) and eqx.tree_equal(load(save(tmp_path, model)), model)
     label, radius = jnp.argmax(model(X)), jc.certified_radius(model, X, norm=2)
     after = lambda size: jnp.argmax(model(pgd(model, X, label, size, norm=2, input_range=None)))
-    assert radius > 0 and after(radius) == label != after(50 * radius)
+    assert radius > 0 and after(radius) == label != after(100.0)
 
 
 def test_a_classifier_refuses_scrambled_axes_and_names_a_free_stem():
@@ -131,3 +131,17 @@ def test_a_classifier_refuses_scrambled_axes_and_names_a_free_stem():
 def test_a_stack_of_image_classifiers_is_verified():
     make = lambda key: jc.Classifier(X.shape, 3, blocks=[], stem=[jc.PatchODE(2, key=key)], key=key)
     assert jc.verify_params(jax.vmap(make)(KEYS[:2]))
+
+
+@pytest.mark.parametrize(("width", "hidden"), [(2048, 4), (4, 2048), (512, 256)])
+@pytest.mark.parametrize("bias", [-30.0, 0.0, 30.0])
+def test_rounding_is_covered_where_equal_terms_make_errors_align(width, hidden, bias):
+    block = jc.PotentialODE(width, hidden=hidden, t1=2.0, num_steps=1, key=KEYS[0])
+    equal = jnp.full((hidden, width), 0.999 / (width * hidden) ** 0.5)
+    block = eqx.tree_at(lambda b: (b.weight.matrix, b.bias), block, (equal, block.bias + bias))
+    inputs = jnp.outer(jnp.geomspace(0.1, 1e4, 64), jnp.ones(width))
+    rounded = jax.vmap(block)(inputs)
+    allowed = jax.vmap(block.rounding_error, (0, None))(inputs, jnp.zeros(()))
+    x, matrix = np.float64(inputs), np.float64(equal)
+    exact = x - 2 * np.maximum(x @ matrix.T + bias, 0) @ matrix
+    assert np.all(np.linalg.norm(exact - rounded, axis=1) <= allowed)

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from .._checks import as_count, as_number, as_positive
 from .._nodes.abstract import matrix_of
 from .._nodes.norm_capped import NormCapped
+from .._spectral.matrices import norm
 from .._spectral.rounding import rounding
 from .activations import AbstractActivation, ReLU, check_activation
 from .block import AbstractBlock, check_shapes, norm_bound, one_matrix, rounded_up
@@ -124,6 +125,9 @@ class PotentialODE(AbstractBlock):
 
     def rounding_error(self, x: Array, reach: Array) -> Float[Array, ""]:
         matrix = matrix_of(self.weight)
-        size = norm_bound(matrix)
-        error = FieldError(2 * rounding(matrix), size**2, size * self.activation.offset(self.bias))
+        size, bias, sigma = norm_bound(matrix), self.bias, self.activation
+        # The first product sums along rows and meets b. The second, along columns, meets only σ(b).
+        first, second = rounding(matrix[:1]), rounding(matrix[:, :1])
+        offset = (first * sigma.offset(bias) + second * norm(sigma(bias))) / (first + second)
+        error = FieldError(first + second, size**2, size * offset)
         return self._steps.rounding_error(x, reach, self.lipschitz(False), error)
