@@ -23,6 +23,8 @@ from orthogonium.model_factory.classparam import ClassParam
 from orthogonium.model_factory.models_factory import PatchBasedExapandedCNN
 
 RADIUS, SPREAD, BATCH, SHIFT = 36 / 255, 0.1983, 256, 2
+# Its demonstration uses mixed precision, which would only slow an older CPU down.
+HAS_FAST_BFLOAT16 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def network(width: int, depth: int, patch: int) -> torch.nn.Module:
@@ -60,7 +62,7 @@ def main(path: str, seconds: float, *size: int) -> None:
     while time.perf_counter() - start < seconds:
         batch = torch.randint(len(arrays["y_train"]), (BATCH,))
         optimizer.zero_grad()
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast("cpu", torch.bfloat16, enabled=HAS_FAST_BFLOAT16):
             logits = model(moved(scaled(arrays["x_train"][batch])))
         loss(logits.float(), arrays["y_train"][batch].long()).backward()
         optimizer.step()

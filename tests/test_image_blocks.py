@@ -140,7 +140,7 @@ def test_rounding_is_covered_where_equal_terms_make_errors_align(width, hidden, 
     equal = jnp.full((hidden, width), 0.999 / (width * hidden) ** 0.5)
     block = eqx.tree_at(lambda b: (b.weight.matrix, b.bias), block, (equal, block.bias + bias))
     inputs = jnp.outer(jnp.geomspace(0.1, 1e4, 64), jnp.ones(width))
-    rounded = jax.vmap(block)(inputs)
+    rounded = jax.jit(lambda inputs: jax.vmap(block)(inputs))(inputs)  # may fuse its constants
     allowed = jax.vmap(block.rounding_error, (0, None))(inputs, jnp.zeros(()))
     x, matrix = np.float64(inputs), np.float64(equal)
     exact = x - 2 * np.maximum(x @ matrix.T + bias, 0) @ matrix

@@ -129,7 +129,8 @@ def test_the_recipe_moves_images_only_where_that_keeps_their_class(is_moved):
 @pytest.mark.parametrize("shape", [(1, 1), (28, 28), (30, 45, 3), (224, 224, 3)])
 def test_the_recipe_fits_any_size_with_few_weights(shape):
     data = patterns(shape, 4, False)
-    model = eqx.filter_eval_shape(RECIPES["image"].model, data, jax.random.key(0))
+    recipe = RECIPES["image"].sized_for(data)
+    model = eqx.filter_eval_shape(lambda: recipe.model(data, jax.random.key(0)))
     assert eqx.filter_eval_shape(lambda model: model(data.test_inputs[0]), model).shape == (2,)
     assert sum(leaf.size for leaf in jax.tree.leaves(model)) < 2.5e6
 

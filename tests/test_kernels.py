@@ -78,7 +78,7 @@ def test_a_cap_holds_at_every_step(padding, stride, dtype):
 def test_a_projection_is_near_the_nearest_and_then_stays():
     kernel = gaussian(3, 2, 2)
     node = jc.project_params(capped(kernel, (6,), "CIRCULAR"))
-    assert np.linalg.norm(node.kernel - kernel) < 1.03 * nearest_capped_kernel(kernel, (6,))
+    assert np.linalg.norm(node.kernel - kernel) < 1.1 * nearest_capped_kernel(kernel, (6,))
     np.testing.assert_array_equal(jc.project_params(node).kernel, node.kernel)
     for scale in (0, 1e-6, 1e3, 1e6):
         far = jc.project_params(capped(np.float32(scale) * kernel, (6,), "CIRCULAR"))

@@ -134,7 +134,7 @@ class FixedSteps(NamedTuple):
 
 
 class FieldError(NamedTuple):
-    """A field is at most `gain · ‖x‖ + offset` long, and errs by `relative` times that."""
+    """Within `r` of a state `x`, a field errs by `relative · (gain · (‖x‖ + r) + offset)`."""
 
     relative: float
     gain: Float[Array, ""]

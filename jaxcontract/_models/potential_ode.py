@@ -103,10 +103,16 @@ class PotentialODE(AbstractBlock):
     def _steps(self) -> FixedSteps:
         return FixedSteps(self.vector_field, diffrax.Euler(), self.step, self.num_steps)
 
+    def _units(self, x: Array) -> Float[Array, " hidden"]:
+        z = x @ one_matrix(matrix_of(self.weight)).T
+        if type(self.activation) is ReLU:
+            # In this form no compiler can start the product's sums from b, and round b with them.
+            return jnp.where(z <= -self.bias, 0, z + self.bias)
+        return self.activation(z + self.bias)
+
     def vector_field(self, t: Any, x: Float[Array, " n"], args: None = None) -> Float[Array, " n"]:
         """`-Wᵀσ(Wx + b)`, in the form that `diffrax.ODETerm` takes."""
-        matrix = one_matrix(matrix_of(self.weight))
-        return -self.activation(x @ matrix.T + self.bias) @ matrix
+        return -self._units(x) @ matrix_of(self.weight)
 
     def __call__(self, x: Any, *, key: Any = None) -> Float[Array, " n"]:
         """The state at `t1`."""
@@ -125,9 +131,11 @@ class PotentialODE(AbstractBlock):
 
     def rounding_error(self, x: Array, reach: Array) -> Float[Array, ""]:
         matrix = matrix_of(self.weight)
-        size, bias, sigma = norm_bound(matrix), self.bias, self.activation
-        # The first product sums along rows and meets b. The second, along columns, meets only σ(b).
+        size, states = norm_bound(matrix), jnp.concatenate([x[None], self._steps(x)[1][:-1]])
+        # Each product errs in proportion to what it sums: a state with any b, and then the units.
         first, second = rounding(matrix[:1]), rounding(matrix[:, :1])
-        offset = (first * sigma.offset(bias) + second * norm(sigma(bias))) / (first + second)
-        error = FieldError(first + second, size**2, size * offset)
+        bias = 0 if type(self.activation) is ReLU else self.activation.offset(self.bias)
+        units = jnp.max(jax.vmap(lambda x: norm(self._units(x)) - size * norm(x))(states))
+        offset = size * (first * bias + second * units) / (first + second)
+        error = FieldError(first + second, size**2, offset)
         return self._steps.rounding_error(x, reach, self.lipschitz(False), error)
