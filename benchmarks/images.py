@@ -55,7 +55,7 @@ def recipe(data: experiments.Dataset, args: argparse.Namespace) -> None:
 def peer(data: experiments.Dataset, args: argparse.Namespace) -> None:
     header("library", "steps", "seconds", "clean", "proved at 36/255")
     with tempfile.TemporaryDirectory() as folder:
-        arrays = dict(zip(("x_train", "y_train", "x_test", "y_test"), data[1:], strict=True))
+        arrays = dict(zip(("x_train", "y_train", "x_test", "y_test"), data[1:5], strict=True))
         np.savez(path := Path(folder, "images.npz"), **arrays)
         script = Path(__file__).with_name("peer_orthogonium.py")
         command = [args.python, script, path, *map(str, (args.seconds, *args.size))]
@@ -83,7 +83,7 @@ class OneKernel(experiments.Recipe):
         return jc.Classifier(
             (height, width, 1), data.num_classes, key=keys[1], width=self.width, blocks=[],
             stem=[jc.Downsample(1, 16, patch=4, key=keys[2]), field], max_norm=self.max_norm,
-            orthonormal=self.max_norm is not None, input_mean=data.mean_input(), pixels=True,
+            orthonormal=self.max_norm is not None, **data.settings(),
         )  # fmt: skip
 
 

@@ -15,8 +15,8 @@ ARRAYS = {"x_train": PIXELS[:6], "y_train": LABELS[:6], "x_test": PIXELS[6:], "y
 
 
 def assert_is_sample(data):
-    assert [array.dtype for array in data[1:]] == [np.float32, np.int32] * 2
-    for array, stored, scale in zip(data[1:], ARRAYS.values(), [255, 1] * 2, strict=True):
+    assert [array.dtype for array in data[1:5]] == [np.float32, np.int32] * 2
+    for array, stored, scale in zip(data[1:5], ARRAYS.values(), [255, 1] * 2, strict=True):
         np.testing.assert_allclose(array, stored / scale, rtol=1e-7)
     assert data.num_classes == 3
 
@@ -134,8 +134,8 @@ def test_npz(tmp_path, arrays):
 @pytest.mark.parametrize(
     ("name", "array", "message"),
     [
-        ("x_test", np.full((3, 4, 5), 255.0), r"x_test: .* scale them to \[0, 1\]"),
-        ("x_test", np.full((3, 4, 5), -1), "x_test: .* from -1"),
+        ("x_test", np.full((3, 4, 5), 255.0), r"scale them to \[0, 1\]"),
+        ("x_test", np.full((3, 4, 5), -1), "the other is not"),
         ("x_test", np.full((3, 4, 5), np.nan), "x_test: .* NaN"),
         ("x_test", PIXELS[:0], "x_test: holds no examples"),
         ("x_test", PIXELS[6:].astype(object), "x_test: holds object"),
@@ -147,7 +147,7 @@ def test_npz(tmp_path, arrays):
         ("y_test", [0, 1, 2**32], "from 0 to 9999"),
         ("y_test", [0, 9999, 1], "the test label at index 1 is 9999, but only 4 classes"),
         ("y_test", np.eye(3), "one-hot"),
-        ("y_test", ["a", "b", "c"], "real numbers"),
+        ("y_test", ["a", "b", "c"], "'a' is none of those in training"),
         ("y_train", [1] * 6, "two classes"),
         ("test_labels", [0, 1, 2], r"\(test_labels, y_test\); keep one array named like y_test"),
     ],
@@ -159,8 +159,8 @@ def test_bad_npz(tmp_path, name, array, message):
 
 
 def test_missing_array(tmp_path):
-    np.savez(tmp_path / "sample.npz", x=PIXELS, y=LABELS)
-    with pytest.raises(ValueError, match=r"no array named like x_train among \['x', 'y'\]"):
+    np.savez(tmp_path / "sample.npz", x_test=PIXELS, y=LABELS)
+    with pytest.raises(ValueError, match=r"no array named like x_train among \['x_test', 'y'\]"):
         load_data(tmp_path / "sample.npz")
 
 

@@ -164,3 +164,10 @@ def test_the_command_trains_on_photos_of_mixed_sizes(command, tmp_path, monkeypa
     assert status == 0 and re.search(r"100.00 % at L2 radius 0.141", out)
     model = load("run")
     assert model.image_shape == (8, 12, 3) and jc.verify_params(model)
+    assert model.class_names == ("green", "red")
+
+    write(tmp_path / "photos" / "=grey.png", GREY)
+    assert command("predict", "run", "photos", "--out", "out.csv")[0] == 0
+    header, grey, *lines = (tmp_path / "out.csv").read_text().splitlines()
+    assert header.startswith("file,class,") and grey.startswith("'=grey.png,") and len(lines) == 20
+    assert all(re.match(r"(\w+)/\d+\.jpg,\1,", line) for line in lines)

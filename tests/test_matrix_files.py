@@ -5,9 +5,11 @@ import pickle
 import struct
 import zipfile
 
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+import safetensors.numpy
 import scipy.io
 import scipy.sparse
 
@@ -308,7 +310,6 @@ def test_gzip(tmp_path, suffix):
 @pytest.mark.parametrize(
     ("name", "content", "kind"),
     [
-        ("a.safetensors", struct.pack("<Q", 2) + b"{}", "safetensors"),
         ("a.pt", b"PK\3\4\0\0", "PyTorch"),
         ("a.XLSX", b"PK\3\4\x14\0", "Excel"),
         ("a.h5", b"\x89HDF\r\n\x1a\n\0", "HDF5"),
@@ -523,3 +524,17 @@ def test_atomic_write(tmp_path):
         stream.write(b"new")
     assert path.read_bytes() == b"new"
     assert path.stat().st_mode == mode
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32, np.float16, jnp.bfloat16])
+def test_a_named_weight_in_safetensors(tmp_path, dtype):
+    weights = {f"layers.{i}.bias": np.zeros(3) for i in range(99)}
+    weights |= {"ode.weight": A.astype(dtype), "packed": np.eye(2, dtype=np.int8)}
+    safetensors.numpy.save_file(weights, path := tmp_path / "model.safetensors")
+    np.testing.assert_array_equal(read_matrix(path, "ode.weight"), A.astype(dtype).astype(float))
+    for name, message in [(None, r"--name: .*ode.weight \(3, 3\)"), ("packed", "holds I8")]:
+        with pytest.raises(ValueError, match=message):
+            read_matrix(path, name)
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(ValueError, match="truncated"):
+        read_matrix(path, "ode.weight")

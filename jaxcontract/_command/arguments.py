@@ -5,10 +5,10 @@ import importlib.metadata
 import re
 
 _DATA = (
-    "a folder of class folders of images or of IDX files, an .npz, or a tensorflow-datasets name "
-    "(default: scikit-learn's digits)"
+    "a table, a folder of class folders of images or of IDX files, an .npz, or a "
+    "tensorflow-datasets name (default: scikit-learn's digits)"
 )
-_MATRIX = "a matrix in .npy, .npz, .mat, Octave, Matrix Market or delimited text"
+_MATRIX = "a matrix in .npy, .npz, .safetensors, .mat, Octave, Matrix Market or delimited text"
 _TABLE = "delimited text, gzipped or not, or a .mat file"
 _ROWS = "the rows of data to take, counted from 0 and without STOP"
 WARM_UP = 50  # samples
@@ -51,6 +51,16 @@ def _image_size(text: str) -> tuple[int, int]:
 
 def _add_data(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data", help=_DATA)
+    parser.add_argument("--label", metavar="COLUMN", help="a table's column of classes")
+    parser.add_argument(
+        "--ignore", nargs="+", action="extend", default=[], metavar="COLUMN",
+        help="its columns that are no features",
+    )  # fmt: skip
+    parser.add_argument("--test", metavar="FILE", help="a second table, to test on")
+    parser.add_argument(
+        "--split-seed", type=_count, default=0, metavar="N",
+        help="picks the fifth that is held out where there is no test set (default: 0)",
+    )  # fmt: skip
     parser.add_argument(
         "--image-size", type=_image_size, metavar="WxH", help="scale and crop image files to this"
     )
@@ -74,8 +84,10 @@ def _add_identify(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_predict(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="DIR", help="what identify --out wrote")
-    parser.add_argument("file", metavar="FILE", help=_TABLE)
+    parser.add_argument("model", metavar="DIR", help="what identify or train wrote")
+    parser.add_argument(
+        "file", metavar="FILE", help=f"{_TABLE}; for a classifier, text, .npy, .npz or images"
+    )
     parser.add_argument("--out", required=True, metavar="FILE", help="a .csv or .tsv to write")
     parser.add_argument("--force", action="store_true", help="replace --out if it exists")
     for side in ("--inputs", "--outputs"):
@@ -87,6 +99,27 @@ def _add_predict(parser: argparse.ArgumentParser) -> None:
     )  # fmt: skip
 
 
+def _add_train(parser: argparse.ArgumentParser) -> None:
+    _add_data(parser)
+    parser.add_argument(
+        "--out", metavar="DIR", help="where to save the model; an interrupted run continues there"
+    )
+    parser.add_argument("--start", metavar="DIR", help="a saved classifier to train on from")
+    parser.add_argument(
+        "--recipe", choices=["default", "certified", "adversarial", "table", "image"],
+        help="(default: that of --start, or table for raw features, or image for image files)",
+    )  # fmt: skip
+    parser.add_argument("--seed", type=int, default=0, metavar="N")
+    settings = parser.add_argument_group("settings that override the recipe's")
+    settings.add_argument("--delta", type=float, help="the block's rate; negative contracts")
+    settings.add_argument("--width", type=int, metavar="N", help="the size of the state")
+    settings.add_argument("--blocks", type=int, metavar="N", dest="num_blocks", help="dense ones")
+    settings.add_argument("--margin", type=float, help="the radius to aim for")
+    settings.add_argument("--learning-rate", type=float, metavar="RATE")
+    settings.add_argument("--batch-size", type=int, metavar="N")
+    settings.add_argument("--epochs", type=int, metavar="N")
+
+
 def make_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="jaxcontract", description="Provably contractive neural ODEs.")
     parser.add_argument(
@@ -95,23 +128,9 @@ def make_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
 
     _add_identify(commands.add_parser("identify", help="fit a proved model to inputs and outputs"))
-    _add_predict(commands.add_parser("predict", help="simulate such a model on new inputs"))
+    _add_predict(commands.add_parser("predict", help="run a saved model on new inputs"))
 
-    train = commands.add_parser("train", help="train a classifier and verify it")
-    _add_data(train)
-    train.add_argument(
-        "--out",
-        metavar="DIR",
-        help="where to save the model; an interrupted run continues from there",
-    )
-    train.add_argument(
-        "--recipe", choices=["default", "certified", "adversarial", "image"], default="default"
-    )
-    train.add_argument("--seed", type=int, default=0, metavar="N")
-    train.add_argument(
-        "--delta", type=float, help="the block's rate; negative contracts (default: 0)"
-    )
-    train.add_argument("--epochs", type=int, metavar="N", help="(default: the recipe's)")
+    _add_train(commands.add_parser("train", help="train a classifier and verify it"))
 
     evaluate = commands.add_parser("evaluate", help="attack a saved classifier, and certify it")
     evaluate.add_argument("model", metavar="DIR", help="what train --out wrote")

@@ -3,17 +3,19 @@
 import argparse
 import sys
 
-from ..experiments import evaluate, load, load_data
+from ..experiments import evaluate, load
+from ..experiments._classification.units import unit_name
 from ..experiments._extras import require
 from ..experiments._files.models import model_path
 from ..experiments._plots.accuracy import METHOD_NAMES, plot_accuracy
 from .common import print_json
+from .data import data_from
 
 
 def run(args: argparse.Namespace) -> int:
     require("matplotlib", "experiments")
     model = load(args.model)
-    tables = evaluate(model, load_data(args.data, keep_uint8=True, image_size=args.image_size))
+    tables = evaluate(model, data_from(args))
     if args.json:
         print_json(tables)
     else:
@@ -25,5 +27,5 @@ def run(args: argparse.Namespace) -> int:
             print()
     plot = args.plot or model_path(args.model).with_name("accuracy.png")
     plot_accuracy(tables, plot)
-    print(f"plotted in {plot}", file=sys.stderr)
+    print(f"sizes are in {unit_name(model)}; plotted in {plot}", file=sys.stderr)
     return 0

@@ -4,9 +4,11 @@ import argparse
 
 import numpy as np
 
+from .._models.classifier import Classifier
 from .._models.driven_ode import DrivenODE
 from ..experiments._files.columns import check_table_name, write_columns
 from ..experiments._files.models import load
+from .classify import classify
 from .common import check_out
 from .records import Record
 
@@ -14,8 +16,11 @@ from .records import Record
 def run(args: argparse.Namespace) -> int:
     check_table_name(args.out)
     check_out(args)
-    if not isinstance(model := load(args.model), DrivenODE):
-        raise ValueError(f"{args.model} holds a {type(model).__name__}, and not a DrivenODE")
+    if isinstance(model := load(args.model), Classifier):
+        return classify(model, args)
+    if not isinstance(model, DrivenODE):
+        kind = type(model).__name__
+        raise ValueError(f"{args.model} holds a {kind}, and not a DrivenODE or a Classifier")
     if not (inputs := args.inputs or model.input_names):
         raise ValueError("this model does not know its columns' names, so pass --inputs")
     outputs = args.outputs or model.output_names

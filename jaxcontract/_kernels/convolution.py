@@ -136,7 +136,7 @@ class Convolution:
                 f"The layer has the layout, stride and padding {found}, but {self} was stated. "
                 "Only zero and circular padding are covered."
             )
-        pads = layer.padding
+        pads: Any = layer.padding
         if isinstance(pads, str):
             pads = jax.lax.padtype_to_pads(self.input_size, layer.kernel_size, self.stride, pads)
         for taps, pad in zip(layer.kernel_size, pads, strict=True):

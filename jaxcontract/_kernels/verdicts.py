@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -55,9 +56,10 @@ def verdict_on_norm(convolution: Convolution, kernel: np.ndarray, max_norm: floa
     small, row = _for_witness(convolution, kernel), int(norms.argmax())
     shape = (*small.input_size, small.sizes(kernel.shape)[2])
     y, back = jax.vjp(
-        lambda x: small(kernel, jnp.moveaxis(x, -1, small.channel_axis)), jnp.zeros(shape)
-    )  # type: ignore[arg-type]
-    outputs = np.moveaxis(y, small.channel_axis, -1).shape[:-1]
+        lambda x: small(jnp.asarray(kernel), jnp.moveaxis(x, -1, small.channel_axis)),
+        jnp.zeros(shape),
+    )
+    outputs = jnp.moveaxis(y, small.channel_axis, -1).shape[:-1]
     channels = np.linalg.svd(matrix_at(row), full_matrices=False)[0][:, 0]
     waves = _waves(small, outputs, convolution.frequency(kernel.shape, row), channels)
     lower = max((np.linalg.norm(back(y)[0]) / np.linalg.norm(y) for y in waves), default=0)
@@ -85,7 +87,7 @@ def _witness(x: np.ndarray, y: np.ndarray, balls: CertifiedBalls) -> tuple[float
 
 
 def verdict_on_rate(
-    convolution: Convolution, kernel: np.ndarray, constraint: Contraction, t: np.ndarray | None
+    convolution: Convolution, kernel: Any, constraint: Contraction, t: Any
 ) -> Verdict:
     balls = jax.tree.map(jnp.asarray, balls_of(constraint, jnp.float64))
     tries = [] if t is None else [_examine(convolution, kernel, balls, t)]
@@ -95,7 +97,7 @@ def verdict_on_rate(
 
     small, row = _for_witness(convolution, kernel), int(growths.argmax())
     matrix = np.tensordot(convolution.phases(kernel.shape)[row], convolution.taps(kernel), 1)
-    excess = as_complex(balls.growth(as_real(matrix), jnp.tile(t, 2)).matrix)
+    excess = as_complex(balls.growth(as_real(jnp.asarray(matrix)), jnp.tile(t, 2)).matrix)
     channels = np.linalg.eigh(np.nan_to_num(excess, posinf=0, neginf=0))[1][:, -1]
     waves = _waves(small, small.input_size, convolution.frequency(kernel.shape, row), channels)
     witnesses = (_witness(x, np.asarray(small(kernel, x)), balls) for x in waves)

@@ -30,7 +30,7 @@ class _Input(AbstractBlock):
     """Centres and scales one input, and gives it the shape that the next layer takes."""
 
     mean: tuple[float, ...] = eqx.field(static=True)
-    scale: float = eqx.field(static=True)
+    scale: float | tuple[float, ...] = eqx.field(static=True)
     pixels: bool | None = eqx.field(static=True)
     dtype: Any = eqx.field(static=True)
     image_shape: tuple[int, ...] | None = eqx.field(static=True)
@@ -60,12 +60,19 @@ class _Input(AbstractBlock):
         return {}
 
     def lipschitz(self, exact_flow: bool) -> Array:
-        return rounded_up(1 / jnp.asarray(self.scale, self.dtype))
+        return rounded_up(1 / jnp.asarray(np.min(self.scale), self.dtype))
 
     def rounding_error(self, x: Array, reach: Array) -> Array:
         centred = self(x)
-        size = norm(centred) + (reach + float(np.linalg.norm(self.mean))) / self.scale
+        mean = float(np.linalg.norm(np.divide(self.mean, self.scale)))
+        size = norm(centred) + reach / float(np.min(self.scale)) + mean
         return 2 * epsilon(centred) * size
+
+
+def _as_scale(scale: Any, size: int) -> float | tuple[float, ...]:
+    if np.ndim(scale) == 0:
+        return as_positive(scale, "input_scale")
+    return per_channel(np.ravel(scale), size, "input_scale", positive=True)
 
 
 def _in_order(parts: Sequence[Any]) -> tuple[AbstractBlock, ...]:
@@ -90,10 +97,12 @@ class Classifier(AbstractBlock):
     head: Float[Array, "classes width"]
     head_bias: Float[Array, " classes"]
     centre: tuple[float, ...] = eqx.field(static=True, repr=False)  # a leaf would decay
-    input_scale: float = eqx.field(static=True)
+    input_scale: float | tuple[float, ...] = eqx.field(static=True)
     pixels: bool | None = eqx.field(static=True, default=False)
     stem: tuple[Any, ...] | None = None
     image_shape: tuple[int, ...] | None = eqx.field(static=True, default=None)
+    feature_names: tuple[str, ...] = eqx.field(static=True, default=())
+    class_names: tuple[str, ...] = eqx.field(static=True, default=())
 
     def __init__(
         self,
@@ -108,8 +117,10 @@ class Classifier(AbstractBlock):
         max_norm: float | None = 1.0,
         orthonormal: bool = False,
         input_mean: ArrayLike = 0.0,
-        input_scale: float = 1.0,
+        input_scale: ArrayLike = 1.0,
         pixels: bool | None = False,
+        feature_names: Sequence[str] = (),
+        class_names: Sequence[str] = (),
     ):
         """Build a model that is admissible from the start.
 
@@ -124,9 +135,11 @@ class Classifier(AbstractBlock):
             max_norm: The cap on the encoder's norm, or `None` for no cap.
             orthonormal: Whether the encoder keeps all its singular values at the cap.
             input_mean: A number or one input, to subtract. It is not trained.
-            input_scale: A number to divide by.
+            input_scale: A number or one input, to divide by.
             pixels: Whether its inputs lie in [0, 1], so that `uint8` ones are first divided by 255.
                 Radii are then in units of that range. `None` refuses integers above 1.
+            feature_names: If given, one for each value of an input.
+            class_names: If given, one for each logit.
         """
         shape = tuple(as_count(length, "in_size") for length in np.ravel(in_size).tolist())
         in_size, width = math.prod(shape), as_count(width, "width")
@@ -139,7 +152,8 @@ class Classifier(AbstractBlock):
             raise ValueError("An orthonormal encoder needs a max_norm.")
         encoder_key, block_key, head_key = jax.random.split(key, 3)
         self.centre = per_channel(np.ravel(input_mean), in_size, "input_mean", positive=False)
-        self.input_scale, self.pixels = as_positive(input_scale, "input_scale"), pixels
+        self.input_scale, self.pixels = _as_scale(input_scale, in_size), pixels
+        self.feature_names, self.class_names = tuple(feature_names), tuple(class_names)
         encoder = orthonormal_start(encoder_key, width, self._stem_size(), max_norm or 1.0)
         self.encoder = encoder if max_norm is None else NormCapped(encoder, max_norm, orthonormal)
         self.encoder_bias = jnp.zeros(width)
@@ -150,9 +164,13 @@ class Classifier(AbstractBlock):
         self.head_bias = jnp.zeros(num_classes)
 
     def __check_init__(self) -> None:
-        as_positive(self.input_scale, "input_scale")
+        _as_scale(self.input_scale, len(self.centre))
         per_channel(self.centre, len(self.centre), "input_mean", positive=False)
         stack, (classes, width) = self.head.shape[:-2], self.head.shape[-2:]
+        for field, count in (("feature_names", len(self.centre)), ("class_names", classes)):
+            names = getattr(self, field)
+            if names and not len(names) == len({n for n in names if isinstance(n, str)}) == count:
+                raise ValueError(f"{field} must be {count} different strings, got {names[:20]}.")
         if self.image_shape and math.prod(self.image_shape) != len(self.centre):
             raise ValueError(f"input_mean does not have the shape {self.image_shape}.")
         shapes = {"encoder": (width, self._stem_size(len(stack))), "encoder_bias": (width,)}

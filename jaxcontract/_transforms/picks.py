@@ -116,9 +116,10 @@ class Pick(NamedTuple):
         if not any(map(eqx.is_array, arrays)):
             return None  # frozen or masked out
         if isinstance(self.constraint, Contraction):
+            fields: dict[str, Any] = dict(certificate=None, constraint=self.constraint)
             if self.convolution is None:
-                return PickedMatrix(arrays[0], None, self.constraint)
-            return PickedKernel(arrays[0], None, self.constraint, self.convolution)
+                return PickedMatrix(matrix=arrays[0], **fields)
+            return PickedKernel(kernel=arrays[0], convolution=self.convolution, **fields)
         if isinstance(self.constraint, NormCap):
             if self.convolution is None:
                 return NormCapped(arrays[0], self.constraint.max_norm, stacked=True)

@@ -3,9 +3,11 @@
 from ._classification.attacks import fgsm, pgd
 from ._classification.evaluation import attacked_accuracy, certified_accuracy, evaluate
 from ._classification.image_recipe import ImageRecipe
+from ._classification.prediction import Prediction, predict
 from ._classification.recipes import RECIPES, Recipe
 from ._classification.training import Training, train
-from ._datasets.load import Dataset, load_data
+from ._datasets.dataset import Dataset
+from ._datasets.load import load_data
 from ._files.export import export_matrices
 from ._files.models import load, save
 
@@ -13,6 +15,7 @@ __all__ = [
     "RECIPES",
     "Dataset",
     "ImageRecipe",
+    "Prediction",
     "Recipe",
     "Training",
     "attacked_accuracy",
@@ -23,6 +26,7 @@ __all__ = [
     "load",
     "load_data",
     "pgd",
+    "predict",
     "save",
     "train",
 ]

@@ -11,18 +11,20 @@ import optax
 
 from ..._transforms.keep_contractive import KeepContractiveState
 from .._datasets.arrays import as_unit
-from .._datasets.load import Dataset
+from .._datasets.dataset import Dataset
 from .._files.models import load, save
 
 CHECKPOINT_FILE = "checkpoint.npz"
 
 
-def describe_run(recipe: Any, data: Dataset, seed: int) -> dict[str, Any]:
+def describe_run(recipe: Any, data: Dataset, seed: int, start: Any = None) -> dict[str, Any]:
     """All that decides a run's result."""
     checksum = 0
     for part in np.array_split(data.train_inputs, 1 + data.train_inputs.size // 2**22):
         checksum = zlib.crc32(np.ascontiguousarray(as_unit(part)).ravel().data, checksum)
     checksum = zlib.crc32(np.ascontiguousarray(data.train_labels).data, checksum)
+    for weight in jax.tree.leaves(start):
+        checksum = zlib.crc32(np.asarray(weight).tobytes(), checksum)
     settings = {
         field.name: repr(getattr(recipe, field.name)) for field in dataclasses.fields(recipe)
     }

@@ -13,28 +13,21 @@ from jaxtyping import Array
 from ..._models.certify import certified_radius
 from ..._models.classifier import Classifier
 from ..._models.survey import blocks_in
-from .._datasets.arrays import as_unit
-from .._datasets.load import Dataset
+from .._datasets.arrays import as_unit, is_in_unit_range
+from .._datasets.dataset import Dataset
 from .attacks import fgsm, pgd
+from .prediction import BATCH
+from .units import in_common_units, matched, scales_each_feature
 
 SIZES = (0.0, 0.01, 0.02, 0.03, 0.04, 0.05, 0.06)  # the talk's, in the ∞-norm
 RADII = (36 / 255, 108 / 255, 1.0, 1.58)  # the customary ones, in the 2-norm
-_BATCH = 250  # small enough to stay in a CPU's cache
 
 
 def _over_test_set(
     function: Callable[..., Array], model: Classifier, data: Dataset, *args: Any
 ) -> np.ndarray:
-    if not isinstance(model, Classifier):
-        raise ValueError(
-            f"Only a Classifier can be evaluated, and this is a {type(model).__name__}."
-        )
-    inputs = data.test_inputs
-    if inputs[0].size != model.input_mean.size or data.num_classes > len(model.head):
-        raise ValueError(
-            f"The model takes {model.input_mean.size} values and has {len(model.head)} classes, "
-            f"but '{data.name}' has {inputs[0].size} values and {data.num_classes} classes."
-        )
+    data = matched(model, data)
+    model, inputs = in_common_units(model, data.test_inputs)
     return np.asarray(
         _map(function, model, jnp.asarray(inputs), jnp.asarray(data.test_labels), args)
     )
@@ -45,13 +38,13 @@ def _map(
     function: Callable[..., Array], model: Classifier, inputs: Array, labels: Array, args: tuple
 ) -> Array:
     of_example = lambda example: function(model, as_unit(example[0]), example[1], *args)
-    return jax.lax.map(of_example, (inputs, labels), batch_size=_BATCH)
+    return jax.lax.map(of_example, (inputs, labels), batch_size=BATCH)
 
 
 def _survives(
-    model: Classifier, x: Array, label: Array, attack: Callable, size: Array, norm: float
+    model: Classifier, x: Array, label: Array, attack: Callable, size: Array, how: dict
 ) -> Array:
-    attacked = attack(model, x, label, size, norm=norm)
+    attacked = attack(model, x, label, size, **how)
     return (jnp.argmax(model(attacked)) == label) & (jnp.argmax(model(x)) == label)
 
 
@@ -69,10 +62,14 @@ def attacked_accuracy(
 ) -> list[float]:
     """For each size, the percentage of the test set that is right before and after the attack.
 
-    `attack` is `fgsm` or `pgd`. Size 0 gives the clean accuracy.
+    `attack` is `fgsm` or `pgd`. Size 0 gives the clean accuracy. Sizes and radii are in the unit
+    that `predict` names.
     """
+    how: dict[str, Any] = {"norm": norm}
+    if scales_each_feature(model) or not is_in_unit_range(data.test_inputs):
+        how["input_range"] = None
     survivors = (
-        _over_test_set(_survives, model, data, attack if size else fgsm, jnp.asarray(size), norm)
+        _over_test_set(_survives, model, data, attack if size else fgsm, jnp.asarray(size), how)
         for size in sizes
     )
     return [100 * float(np.mean(survives)) for survives in survivors]

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from ..._checks import as_count, as_positive
 from ..._models.certify import margin_loss
 from ..._models.classifier import Classifier
 from ..._models.patches import Downsample, PatchODE
@@ -18,8 +17,9 @@ from ..._models.potential_ode import PotentialODE
 from ..._nodes.abstract import is_node
 from ..._transforms.keep_contractive import keep_contractive
 from ..._transforms.tangent import tangent_gradients
-from .._datasets.load import Dataset
+from .._datasets.dataset import Dataset
 from .images import image_shape, probe, randomly_moved
+from .settings import check_settings
 
 _LAST_GRID = 4  # about so many pixels a side reach the encoder
 _START_BIAS = -0.3
@@ -62,9 +62,7 @@ class ImageRecipe:
     batch_size: int = 512
 
     def __post_init__(self) -> None:
-        as_count(1 if self.epochs is None else self.epochs, "epochs")
-        as_count(self.batch_size, "batch_size")
-        as_positive(self.learning_rate, "learning_rate")
+        check_settings(self)
 
     def _with_defaults(self, **values: Any) -> "ImageRecipe":
         unset = {name: value for name, value in values.items() if getattr(self, name) is None}
@@ -114,7 +112,7 @@ class ImageRecipe:
         blocks = [dense(start_bias=_START_BIAS, key=next(keys)) for _ in range(self.num_blocks)]
         return Classifier(
             shape, data.num_classes, key=next(keys), width=self.width, stem=stem, blocks=blocks,
-            orthonormal=True, input_mean=data.mean_input(), pixels=data.is_in_unit_range(),
+            orthonormal=True, **data.settings(),
         )  # fmt: skip
 
     def optimizer(self, num_steps: int) -> optax.GradientTransformation:

@@ -8,13 +8,13 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from .._datasets.arrays import as_unit
-from .._datasets.load import Dataset
+from .._datasets.dataset import Dataset
 
 _PROBE_IMAGES, _PROBE_VALUES = 6000, 2**25
 _HARMLESS = 0.85  # the share of the probe's accuracy that a move must keep
 
 
-def image_shape(data: Dataset) -> tuple[int, int, int]:
+def image_shape(data: Dataset) -> tuple[int, ...]:
     """Height, width and channels."""
     shape = data.train_inputs.shape[1:]
     if len(shape) not in (2, 3) or (len(shape) == 3 and shape[2] > shape[0]):
@@ -53,6 +53,11 @@ def probe(data: Dataset, shift: int) -> Probe:
     picked = np.random.RandomState(0).permutation(len(data.train_labels))[:count]
     images, labels = as_unit(data.train_inputs[picked]), data.train_labels[picked]
     held = max(len(picked) // 6, 1)
+    images = (
+        images / np.float32(np.mean(data.settings().get("input_scale", 1)))
+        if data.is_raw
+        else images
+    )
     known = images[held:].reshape(len(picked) - held, -1)
     is_own = labels[:held, None] == labels[None, held:]
 

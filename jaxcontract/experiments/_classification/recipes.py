@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from ..._checks import as_count, as_positive
 from ..._models.certify import margin_loss
 from ..._models.classifier import Classifier
 from ..._models.neural_ode import NeuralODE
@@ -19,11 +18,10 @@ from ..._solvers.interface import AbstractSolver
 from ..._spectral.matrices import set_diagonal
 from ..._transforms.keep_contractive import keep_contractive
 from ..._transforms.tangent import tangent_gradients
-from .._datasets.load import Dataset
+from .._datasets.dataset import Dataset
 from .attacks import fgsm
 from .image_recipe import ImageRecipe
-
-_MIN_STEPS = 3000  # by default a small data set gets more epochs, to train at least this long
+from .settings import check_settings
 
 
 def _decay_off_diagonals(rate: float) -> optax.GradientTransformation:
@@ -57,6 +55,7 @@ class Recipe:
         block_decay: Weight decay on the blocks' off-diagonal entries. A diagonal perturbation
             cannot shrink them, so under Euler steps something else must.
         epochs: The passes over the data.
+        min_steps: `sized_for` gives a small data set enough epochs for so many steps.
         batch_size: The examples in one step, over all devices.
     """
 
@@ -76,6 +75,7 @@ class Recipe:
     learning_rate: float = 5e-3
     block_decay: float = 0.0
     epochs: int = 15
+    min_steps: int = 3000
     batch_size: int = 128
 
     def __post_init__(self) -> None:
@@ -83,14 +83,12 @@ class Recipe:
             raise ValueError(f"field must be 'neural' or 'potential', got {self.field!r}.")
         if self.field == "potential" and self.delta != 0:
             raise ValueError("Potential blocks are non-expansive by design, so delta must be 0.")
-        as_count(self.epochs, "epochs")
-        as_count(self.batch_size, "batch_size")
-        as_positive(self.learning_rate, "learning_rate")
+        check_settings(self)
 
     def sized_for(self, data: Dataset) -> "Recipe":
         """This recipe, with more epochs if the data set is too small for its own to suffice."""
         steps = max(1, len(data.train_labels) // self.batch_size)
-        return dataclasses.replace(self, epochs=max(self.epochs, math.ceil(_MIN_STEPS / steps)))
+        return dataclasses.replace(self, epochs=max(self.epochs, math.ceil(self.min_steps / steps)))
 
     @property
     def is_constrained(self) -> bool:
@@ -109,15 +107,14 @@ class Recipe:
     def model(self, data: Dataset, key: PRNGKeyArray) -> Classifier:
         keys = jax.random.split(key, self.num_blocks + 1)
         return Classifier(
-            data.train_inputs[0].size,
+            data.train_inputs.shape[1:],
             data.num_classes,
             key=keys[0],
             width=self.width,
             blocks=[self._block(block_key) for block_key in keys[1:]],
             max_norm=self.max_norm,
             orthonormal=self.orthonormal and self.max_norm is not None,
-            input_mean=data.mean_input(),
-            pixels=data.is_in_unit_range(),
+            **data.settings(),
         )
 
     def optimizer(self, num_steps: int) -> optax.GradientTransformation:
@@ -132,7 +129,8 @@ class Recipe:
     def loss(self, model: Classifier, inputs: Array, labels: Array) -> Float[Array, ""]:
         def of_example(x: Array, label: Array) -> Any:
             if self.attack_size > 0:
-                x = fgsm(jax.lax.stop_gradient(model), x, label, self.attack_size)
+                frozen, limits = jax.lax.stop_gradient(model), (0.0, 1.0) if model.pixels else None
+                x = fgsm(frozen, x, label, self.attack_size, input_range=limits)
             if self.margin is None:
                 return optax.softmax_cross_entropy_with_integer_labels(model(x), label)
             return margin_loss(model, x, label, margin=self.margin, temperature=self.temperature)
@@ -161,6 +159,9 @@ RECIPES: dict[str, Any] = {
         attack_size=0.07,
         learning_rate=1e-2,
         epochs=25,
+    ),
+    "table": Recipe(
+        field="potential", num_blocks=1, num_steps=3, margin=0.25, temperature=4.0, min_steps=1000
     ),
     "image": ImageRecipe(),
 }

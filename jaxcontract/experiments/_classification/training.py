@@ -19,11 +19,12 @@ from jaxtyping import Array
 
 from ..._models.classifier import Classifier
 from .._datasets.arrays import as_unit
-from .._datasets.load import Dataset
+from .._datasets.dataset import Dataset
 from .._files.models import check_free, save
 from .checkpoint import CHECKPOINT_FILE, describe_run, read_checkpoint, write_checkpoint
 from .image_recipe import ImageRecipe
 from .recipes import Recipe
+from .units import in_common_units, matched
 
 _CHECKPOINT_SECONDS = 0.5  # epochs shorter than this are not each worth a write to disk
 _LOCK_FILE = ".training.lock"
@@ -80,6 +81,7 @@ def train(
     recipe: Recipe | ImageRecipe,
     *,
     seed: int = 0,
+    start: Classifier | None = None,
     out: str | os.PathLike[str] | None = None,
     on_epoch: Callable[[int, float], Any] | None = None,
 ) -> Training:
@@ -89,6 +91,8 @@ def train(
         data: From `load_data`. Only its training set is used.
         recipe: One of `RECIPES`, or a variation.
         seed: For the initial weights and the order of the examples.
+        start: A model to train on from. It keeps its network, scaling and names, so the recipe
+            gives only the loss and the optimiser.
         out: A folder for checkpoints and the final model. An interrupted run that is started again
             continues from its last checkpoint, to the same result.
         on_epoch: Called with the number of finished epochs and the last one's loss.
@@ -97,26 +101,38 @@ def train(
         raise ValueError(f"seed must be from 0 to {2**32 - 1}, got {seed}.")
     folder = None if out is None else Path(out).expanduser()
     recipe = recipe.sized_for(data) if isinstance(recipe, ImageRecipe) else recipe
-    model = recipe.model(data, jax.random.key(seed))
+    if start is None:
+        model = recipe.model(data, jax.random.key(seed))
+    else:
+        model, data = start, matched(start, data)
+        if isinstance(recipe, ImageRecipe) and start.stem is None:
+            raise ValueError("The image recipe can start only from a model that has a stem.")
     with contextlib.nullcontext() if folder is None else _claimed(folder):
-        return _train(data, recipe, model, seed, folder, on_epoch)
+        run = None if folder is None else describe_run(recipe, data, seed, start)
+        return _train(data, recipe, model, seed, folder, run, on_epoch)
 
 
 def _train(
-    data: Dataset, recipe: Any, model: Classifier, seed: int, folder: Path | None, on_epoch: Any
+    data: Dataset,
+    recipe: Any,
+    start: Classifier,
+    seed: int,
+    folder: Path | None,
+    run: Any,
+    on_epoch: Any,
 ) -> Training:
     count, devices = len(data.train_labels), jax.local_devices()[: len(data.train_labels)]
     batch_size = max(1, min(recipe.batch_size, count) // len(devices)) * len(devices)
     steps = count // batch_size
     total_steps = steps * recipe.epochs
     optimizer = recipe.optimizer(total_steps)
+    model, inputs = in_common_units(start, data.train_inputs)
     state, losses = (model, optimizer.init(model)), []  # type: ignore[var-annotated]
     if folder is not None:
-        run = describe_run(recipe, data, seed)
         losses, state = read_checkpoint(folder, run, state, optimizer)
 
     mesh = Mesh(np.array(devices), ("batch",))
-    examples = data.train_inputs, data.train_labels
+    examples = inputs, data.train_labels
     state, examples = jax.device_put((state, examples), NamedSharding(mesh, PartitionSpec()))
     last_write = -math.inf
     for epoch in range(len(losses), recipe.epochs):
@@ -134,7 +150,8 @@ def _train(
         if on_epoch is not None:
             on_epoch(epoch + 1, losses[-1])
 
-    model = jax.tree.map(jnp.asarray, jax.device_get(state[0]))
+    weights = map(jnp.asarray, jax.device_get(jax.tree.leaves(state[0])))
+    model = jax.tree.unflatten(jax.tree.structure(start), weights)
     if folder is not None:
         save(folder, model)
         (folder / CHECKPOINT_FILE).unlink(missing_ok=True)

@@ -10,7 +10,15 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from .._files.reading import Header, check_real, naming, npz_array, npz_headers, open_unpacked
+from .._files.reading import (
+    Header,
+    check_real,
+    naming,
+    npy_header,
+    npz_array,
+    npz_headers,
+    open_unpacked,
+)
 
 MAX_VALUES = 2**30  # In one array: 4 GiB as float32, and 7 times CIFAR-10's training images.
 MAX_CLASSES = 10_000  # The largest label sizes the output layer.
@@ -35,33 +43,35 @@ def as_unit(inputs: Any) -> Any:
     return inputs.astype(np.float32) / np.float32(255) if inputs.dtype == np.uint8 else inputs
 
 
+def is_in_unit_range(inputs: np.ndarray, slack: float = 0.0) -> bool:
+    return inputs.dtype == np.uint8 or bool(inputs.min() >= -slack and inputs.max() <= 1 + slack)
+
+
 def as_inputs(array: np.ndarray) -> np.ndarray:
-    """Convert to float32 in [0, 1], except uint8, which alone has a known scale."""
+    """Pixels as uint8 or as float32 in [0, 1], and raw features as floats with all their digits."""
     check_real(array.dtype)
     if array.ndim < 2:
         raise ValueError(f"inputs need a shape (count, ...) of two axes or more, not {array.shape}")
     if array.dtype == np.uint8:
         return array
-    low, high = array.min(), array.max()
-    if not np.isfinite([low, high]).all():
+    if not np.isfinite([array.min(), array.max()]).all():
         raise ValueError("the inputs contain NaN or Inf")
     # Min-max scalers overshoot 1 by a rounding error.
-    slack = 1e-6
-    if low < -slack or high > 1 + slack:
-        raise ValueError(
-            f"the {array.dtype.name} inputs run from {low:g} to {high:g}; "
-            "scale them to [0, 1], or store pixels from 0 to 255 as uint8"
-        )
-    return array.astype(np.float32).clip(0, 1)
+    if is_in_unit_range(array, slack=1e-6):
+        return array.astype(np.float32).clip(0, 1)
+    return array.astype(np.result_type(array, np.float32).type, copy=False)
 
 
 def as_labels(array: np.ndarray) -> np.ndarray:
-    """Convert to a vector of int32 class numbers."""
-    check_real(array.dtype)
+    """Convert to a vector of int32 class numbers, or of names."""
+    if array.dtype.kind != "U":
+        check_real(array.dtype)
     if array.shape[1:] not in ((), (1,)):  # Keras stores CIFAR's labels as a column.
         raise ValueError(
             f"labels need the shape (count,), not {array.shape}; for one-hot labels, take argmax"
         )
+    if array.dtype.kind == "U":
+        return array.ravel()
     labels = array.ravel().astype(np.float64)
     valid = (labels >= 0) & (labels < MAX_CLASSES) & (labels == np.floor(labels))
     if not valid.all():
@@ -76,21 +86,48 @@ def as_labels(array: np.ndarray) -> np.ndarray:
 CONVERTERS = (as_inputs, as_labels, as_inputs, as_labels)  # In the order of `Arrays`.
 
 
+def _read_named(path: Path, headers: dict[str, Header], usual: str, convert: Any = None) -> Any:
+    role, _, split = usual.partition("_")
+    words = "x|images|inputs|data|features" if role == "x" else "y|labels?|targets?"
+    pattern = f"(({words})_?{split}|{split}_?({words}))"
+    name = _find(path, headers, pattern, f"array named like {usual}")
+    with naming(f"{path}, array {name}"):
+        if role == "x" or headers[name].dtype.kind != "U":
+            check_real(headers[name].dtype)
+        check_size(headers[name].shape)
+        array = npz_array(path, name)
+        return convert(array) if convert else array
+
+
+def _has(split: str, headers: dict[str, Header]) -> bool:
+    return any(split in name.lower() for name in headers)
+
+
 def read_npz_data(path: Path) -> Arrays:
-    """Read the four arrays of a data set, and no others."""
+    """Read the arrays of a data set, and no others: four, or two if it has no test set."""
     with naming(path):
         headers = npz_headers(path)
-    arrays = []
-    for usual, convert in zip(KERAS_NAMES, CONVERTERS, strict=True):
-        role, split = usual.split("_")
-        words = "x|images|inputs|data|features" if role == "x" else "y|labels|targets"
-        pattern = f"(({words})_?{split}|{split}_?({words}))"
-        name = _find(path, headers, pattern, f"array named like {usual}")
-        with naming(f"{path}, array {name}"):
-            check_real(headers[name].dtype)
-            check_size(headers[name].shape)
-            arrays.append(convert(npz_array(path, name)))
-    return arrays
+    names: tuple[str, ...] = KERAS_NAMES[:2] if _has("train", headers) else ("x", "y")
+    names = KERAS_NAMES if _has("test", headers) else names
+    return [_read_named(path, headers, *pair) for pair in zip(names, CONVERTERS, strict=False)]
+
+
+def read_inputs(path: Path) -> np.ndarray:
+    """An `.npy` file, the only array of an `.npz` file, or its `x_test` or `x`."""
+    with naming(path):
+        if path.suffix.lower() == ".npy":
+            with path.open("rb") as stream:
+                _check_inputs(npy_header(stream, path.stat().st_size))
+                return np.lib.format.read_array(stream)
+        if len(headers := npz_headers(path)) == 1:
+            _check_inputs(*headers.values())
+            return npz_array(path, *headers)
+    return _read_named(path, headers, "x_test" if _has("test", headers) else "x")
+
+
+def _check_inputs(header: Header) -> None:
+    check_real(header.dtype)
+    check_size(header.shape)
 
 
 def read_idx_folder(folder: Path) -> Arrays:

@@ -7,13 +7,14 @@ import numpy as np
 
 from .._extras import require
 from .._files.reading import naming
-from .arrays import Arrays, as_labels, check_size
+from .arrays import check_size
+from .classes import held_out, in_order, numbered
+from .dataset import Dataset
 
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".jpe", ".jfif")
 _OTHER_IMAGES = (".avif", ".bmp", ".gif", ".heic", ".pgm", ".ppm", ".tif", ".tiff", ".webp")
 _TRAINING = ("train", "training")
 _TEST = ("test", "testing", "val", "valid", "validation")  # the first that exists
-_HELD_OUT = 5  # without a test folder, one in so many of each class
 
 _Classes = dict[str, list[Path]]
 
@@ -23,9 +24,13 @@ def _entries(folder: Path) -> list[Path]:
     return sorted(path for path in folder.glob("[!.]*") if path.name != "__MACOSX")
 
 
+def is_image(path: Path) -> bool:
+    return path.suffix.lower() in _SUFFIXES + _OTHER_IMAGES
+
+
 def _images_in(folder: Path) -> Iterator[Path]:
     for path in _entries(folder):
-        if path.suffix.lower() in _SUFFIXES + _OTHER_IMAGES:
+        if is_image(path):
             yield path
         elif path.is_dir():
             yield from _images_in(path)
@@ -46,24 +51,14 @@ def _classes_in(folder: Path) -> _Classes:
     return classes
 
 
-def _hold_out(classes: _Classes) -> tuple[_Classes, _Classes]:
-    train, test = {}, {}
-    for name, files in classes.items():
-        # Unlike `default_rng`, `RandomState` gives the same stream in every NumPy version.
-        shuffled = [files[index] for index in np.random.RandomState(0).permutation(len(files))]
-        count = max(len(files) // _HELD_OUT, min(len(files) - 1, 1))
-        train[name], test[name] = shuffled[count:], shuffled[:count]
-    return train, test
-
-
 def _splits(folder: Path) -> tuple[_Classes, _Classes]:
     inside = {path.name.lower(): path for path in _entries(folder) if path.is_dir()}
     train, test = ([inside[n] for n in names if n in inside] for names in (_TRAINING, _TEST))
     # "train" can be a class too, beside "truck": then it holds images and no folders.
     if not train or not (test or any(path.is_dir() for path in _entries(train[0]))):
-        return _hold_out(_classes_in(folder))
+        return _classes_in(folder), {}
     if not test:
-        return _hold_out(_classes_in(train[0]))
+        return _classes_in(train[0]), {}
     known, tested = _classes_in(train[0]), _classes_in(test[0])
     if unknown := sorted(tested.keys() - known.keys()):
         raise ValueError(f"{test[0] / unknown[0]}: {train[0]} has no class of this name")
@@ -120,18 +115,30 @@ def _check_room(path: Path, count: int, shape: tuple[int, ...]) -> None:
         ) from None
 
 
-def read_image_folders(folder: Path, size: tuple[int, int] | None) -> Arrays:
-    """Classes are numbered in the order of their names, or of their values if all are numbers."""
-    splits = _splits(folder)
-    if len(splits[0]) < 2:
-        raise ValueError(f"{folder}: the only class is {next(iter(splits[0]))!r}; two are needed")
-    names = sorted(splits[0], key=int if all(map(str.isdecimal, splits[0])) else None)
+def read_image_folders(folder: Path, size: tuple[int, int] | None, seed: int) -> Dataset:
     train, test = (
-        [(path, label) for label, name in enumerate(names) for path in split.get(name, ())]
-        for split in splits
+        [(path, name) for name, files in split.items() for path in files]
+        for split in _splits(folder)
     )
-    if not test:
-        raise ValueError(f"{folder}: no class has a second image to test on")
-    files, labels = zip(*train, *test, strict=True)
-    images, numbers, cut = _stacked(list(files), size), as_labels(np.array(labels)), len(train)
-    return [images[:cut], numbers[:cut], images[cut:], numbers[cut:]]
+    files, names = zip(*train, *test, strict=True)
+    with naming(folder):
+        labels = numbered(names, classes := in_order(names))
+        is_held = np.arange(len(files)) >= len(train) if test else held_out(labels, seed)
+    # Read in the final order, so that the two sets are views of one array.
+    order, cut = np.lexsort((labels, is_held)), np.sum(~is_held)
+    images, labels = _stacked([files[index] for index in order], size), labels[order]
+    arrays = images[:cut], labels[:cut], images[cut:], labels[cut:]
+    return Dataset(folder.resolve().name, *arrays, classes)
+
+
+def read_images(path: Path, shape: tuple[int, ...] | None) -> tuple[list[Path], np.ndarray]:
+    """One file, or all those under a folder, scaled and cropped to a model's shape."""
+    if not (files := list(_images_in(path)) if path.is_dir() else [path]):
+        raise ValueError(f"{path}: found no PNG or JPEG file")
+    if shape is None:
+        return files, _stacked(files, None)
+    images = _stacked(files, (shape[0], shape[1]))
+    if images.shape[3] > (colours := (*shape, 1)[2]):
+        first = files[np.any(images != images[..., :1], axis=(1, 2, 3)).argmax()]
+        raise ValueError(f"{first} is in colour, but the model was trained on grey images")
+    return files, np.broadcast_to(images, (*images.shape[:3], colours))

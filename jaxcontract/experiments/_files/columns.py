@@ -1,4 +1,4 @@
-"""Named columns of numbers, in delimited text or a MAT-file."""
+"""Named columns, in delimited text or a MAT-file."""
 
 import array
 import csv
@@ -8,9 +8,9 @@ import itertools
 import math
 import os
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 import scipy.sparse
@@ -23,6 +23,8 @@ from .table import Row, Table, has_number
 MAX_ROWS, MAX_TEXT_BYTES = 2 * 10**7, 2**31
 _TITLE_LINES, _LISTED = 200, 20
 _MISSING = {"", "nan", "na", "n/a", "#n/a", "null", "none", "<na>"}
+_NO_CLASS = _MISSING - {"none"}  # which is often a class
+_INDEX = re.compile(r"(Unnamed: \d+)?")  # as pandas writes and reads the name of its index
 
 
 def read_columns(
@@ -45,14 +47,45 @@ def read_columns(
     with opened(path, (".mat",), "save the table as .csv or .mat") as (stream, suffix, head):
         if is_mat(suffix, head):
             return _from_mat(stream, names, rows, optional)
-        with as_text(stream, MAX_TEXT_BYTES) as text:
-            table = Table.read(text, MAX_ROWS)
-        if len(table.lines) > MAX_ROWS:
-            raise ValueError(f"is past the limit of {MAX_ROWS:,} rows")
-        return _from_table(table, names, rows, may_lack, optional)
+        return _from_table(*_header(_table(stream), names), names, rows, may_lack, optional)
 
 
-def _present(
+def read_examples(
+    path: Path,
+    features: Sequence[str] | None = None,
+    *,
+    label: str | None = None,
+    ignore: Sequence[str] = (),
+) -> tuple[tuple[str, ...], np.ndarray, list[str]]:
+    """The names and values of the features, by default all other columns, and the labels."""
+    labels = [] if label is None else [label]
+    with opened(path, (), "save the table as .csv") as (stream, _, _):
+        header, table = _header(_table(stream), [*(features or ()), *labels, *ignore])
+        header = _spelt_like(header, [*labels, *ignore])
+        if features is None:
+            others = present([*labels, *ignore], header, (), "column")
+            features = [
+                cell for cell in header if cell not in others and not _INDEX.fullmatch(cell)
+            ]
+        if not features:
+            raise ValueError("has no column of features")
+        classes: dict[str, int] = {}
+        names = [*features, *labels]
+        columns = _from_table(header, table, names, classes=dict.fromkeys(labels, classes))
+    texts = list(classes)
+    found = [texts[int(number)] for name in labels for number in columns[name]]
+    return tuple(features), np.stack([columns[name] for name in features], axis=1), found
+
+
+def _table(stream: BinaryIO) -> Table:
+    with as_text(stream, MAX_TEXT_BYTES) as text:
+        table = Table.read(text, MAX_ROWS)
+    if len(table.lines) > MAX_ROWS:
+        raise ValueError(f"is past the limit of {MAX_ROWS:,} rows")
+    return table
+
+
+def present(
     names: Sequence[str], have: Sequence[str], optional: Collection[str], kind: str
 ) -> list[str]:
     for name in names:
@@ -90,24 +123,34 @@ def _header(table: Table, names: Sequence[str]) -> tuple[list[str], Table]:
     return header, table.after(table.lines.index(below[0][:2]))
 
 
+def _spelt_like(header: list[str], names: Sequence[str]) -> list[str]:
+    """Case counts only where it tells two columns apart."""
+    spelt, exact = {name.casefold(): name for name in set(names).difference(header)}, set(names)
+    return [cell if cell in exact else spelt.get(cell.casefold(), cell) for cell in header]
+
+
 def _from_table(
+    header: list[str],
     table: Table,
     names: Sequence[str],
-    rows: slice,
-    may_lack: Collection[str],
-    optional: Collection[str],
+    rows: slice = slice(None),
+    may_lack: Collection[str] = (),
+    optional: Collection[str] = (),
+    classes: Mapping[str, dict[str, int]] | None = None,
 ) -> dict[str, np.ndarray]:
-    header, table = _header(table, names)
-    # Case counts only where it tells two columns apart.
-    spelt = {name.casefold(): name for name in names if name not in header}
-    header = [cell if cell in names else spelt.get(cell.casefold(), cell) for cell in header]
-    names = _present(names, header, optional, "column")
+    """The last columns may hold text. `classes` then receives the number that stands for each."""
+    header, classes = _spelt_like(header, names), classes or {}
+    names = present(names, header, optional, "column")
     if twice := [name for name in names if header.count(name) > 1]:
         raise ValueError(f"has several columns {twice[0]!r}; rename all but one")
     places = [header.index(name) for name in names]
     pick: Callable = lambda cells: [cells[i] if i < len(cells) else "" for i in places]
 
     def value(row: Row, name: str, cell: str) -> float:
+        if name in classes:
+            if cell.lower() in _NO_CLASS:
+                raise row.error(f"has no class in column {name!r}; fill it in, or remove the line")
+            return classes[name].setdefault(cell, len(classes[name]))
         if name in may_lack and cell.lower() in _MISSING:
             return math.nan
         return row.value(cell, f" in column {name!r}")
@@ -126,7 +169,7 @@ def _from_table(
             values.extend(map(value, itertools.repeat(row), names, pick(row.cells)))
     _check_rows(rows, count)
     if table.delimiter != "," or any('"' in text for _, text in table.lines):
-        table.check_decimal_mark(pick)
+        table.check_decimal_mark(lambda cells: pick(cells)[: len(names) - len(classes)])
     return dict(zip(names, np.reshape(values, (-1, len(names))).T, strict=True))
 
 
@@ -137,7 +180,7 @@ def _from_mat(
     found: dict[str, np.ndarray] = {}
     variable = lambda name: re.sub(r"\[\d+\]$", "", name)
     spare = set(map(variable, optional))
-    for name in _present(list(map(variable, names)), list(file.shapes), spare, "variable"):
+    for name in present(list(map(variable, names)), list(file.shapes), spare, "variable"):
         if len(shape := file.shapes[name]) != 2 or not 0 < math.prod(shape) <= 4 * MAX_ROWS:
             raise ValueError(f"{name} has shape {shape}, and not that of a record")
         check_real((matrix := file.read(name)).dtype)
@@ -145,7 +188,7 @@ def _from_mat(
         channels = np.asarray(matrix if shape[0] < shape[1] else matrix.T, np.float64)
         found |= {f"{name}[{i}]" if len(channels) > 1 else name: x for i, x in enumerate(channels)}
     expanded = lambda name: [key for key in found if name in (key, variable(key))] or [name]
-    keys = _present(
+    keys = present(
         [key for name in names for key in expanded(name)], list(found), optional, "signal"
     )
     if len({len(found[key]) for key in keys}) > 1:
@@ -160,13 +203,21 @@ def check_table_name(path: str | os.PathLike[str]) -> None:
         raise ValueError(f"{path}: the name must end in one of {', '.join(TEXT_DELIMITERS)}")
 
 
-def write_columns(path: str | os.PathLike[str], names: Sequence[str], values: np.ndarray) -> None:
-    """An apostrophe keeps a spreadsheet from running a name as a formula."""
+def _as_cell(value: Any) -> Any:
+    """An apostrophe keeps a spreadsheet from running a text as a formula."""
+    is_formula = isinstance(value, str) and value.startswith(tuple("=+-@\t\r"))
+    return "'" + value if is_formula and not re.fullmatch(r"[-+]\d+(\.\d+)?", value) else value
+
+
+def write_columns(path: str | os.PathLike[str], names: Sequence[str], rows: Any) -> None:
+    """`rows` is an array of numbers, or a list of rows that may hold text."""
+    texts = [] if isinstance(rows, np.ndarray) else rows
     with atomic_write(path) as stream:
         # The mark tells a spreadsheet that it is UTF-8, and would only puzzle tools if it is ASCII.
-        encoding = "utf-8" if "".join(names).isascii() else "utf-8-sig"
-        text = io.TextIOWrapper(stream, encoding, newline="")
+        is_ascii = all(str(cell).isascii() for row in (names, *texts) for cell in row)
+        encoding = "utf-8" if is_ascii else "utf-8-sig"
+        text = io.TextIOWrapper(stream, encoding, "backslashreplace", newline="")
         writer = csv.writer(text, delimiter=TEXT_DELIMITERS[Path(path).suffix.lower()])
-        writer.writerow("'" * name.startswith(tuple("=+-@\t\r")) + name for name in names)
-        writer.writerows(values)
+        writer.writerow(map(_as_cell, names))
+        writer.writerows((map(_as_cell, row) for row in texts) if texts else rows)
         text.detach()

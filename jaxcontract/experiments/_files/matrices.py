@@ -12,6 +12,7 @@ import scipy.io
 import scipy.sparse
 from numpy.typing import ArrayLike
 
+from .._extras import require
 from .atomic import atomic_write
 from .matlab import MatFile
 from .matrix_text import read_square
@@ -27,10 +28,11 @@ from .reading import (
     opened,
 )
 
-MAX_SIZE = 4096
+MAX_SIZE, _LISTED = 4096, 20
 # For each entry: 17 digits with sign and exponent, two Matrix Market indices, and padding.
 MAX_TEXT_BYTES = 40 * MAX_SIZE**2
 SUFFIXES = (".npy", ".npz", ".mat", ".mtx", ".mm", *TEXT_DELIMITERS)
+_READABLE = (*SUFFIXES, ".safetensors")
 _REAL = r"[-+]?(\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?"
 _OCTAVE_REAL = r"(float |u?int\d+ )?scalar|(float |u?int\d+ |diagonal |sparse |bool )*matrix"
 
@@ -39,7 +41,7 @@ def read_matrix(path: str | os.PathLike[str], name: str | None = None) -> np.nda
     """Read a real, finite, square matrix of up to 4,096 rows.
 
     Args:
-        path: A NumPy, MATLAB, Octave, Matrix Market or delimited text file, gzipped or not.
+        path: A NumPy, safetensors, MATLAB, Octave, Matrix Market or delimited text file.
         name: The variable to take from a file that holds several.
 
     Returns:
@@ -49,18 +51,20 @@ def read_matrix(path: str | os.PathLike[str], name: str | None = None) -> np.nda
         FileNotFoundError: there is no such file.
         ValueError: the file is damaged, ambiguous or too large, or holds no such matrix.
     """
-    with opened(path, SUFFIXES, "save the matrix as .npy or .csv") as (stream, suffix, head):
+    with opened(path, _READABLE, "save the matrix as .npy or .csv") as (stream, suffix, head):
         return _as_matrix(_read(Path(path), stream, suffix, head, name))
 
 
 def _read(path: Path, stream: BinaryIO, suffix: str, head: bytes, name: str | None) -> Any:
     if suffix == ".npz":
         return _read_npz(path, name)
+    if suffix == ".safetensors":
+        return _read_safetensors(path, name)
     if is_mat(suffix, head):
         return (file := MatFile(stream)).read(_choose(file.shapes, name))
     octave = re.search(rb"# name: .*\n# type: ", head)
     if name is not None and not octave:
-        raise ValueError("--name applies only to .npz, MATLAB and Octave files")
+        raise ValueError("--name applies only to .npz, safetensors, MATLAB and Octave files")
     if suffix == ".npy":
         return _read_npy(stream)
     with as_text(stream, MAX_TEXT_BYTES) as text:
@@ -137,7 +141,10 @@ def _check_shape(shape: tuple[int, ...]) -> None:
 
 def _choose(shapes: dict[str, tuple[int, ...]], name: str | None) -> str:
     """Pick the variable to read, and check its shape."""
-    listing = ", ".join(f"{key} {shape}" for key, shape in shapes.items()) or "no variables"
+    # A network has hundreds of arrays, so the square ones come first.
+    shown = sorted(shapes.items(), key=lambda item: item[1] != item[1][:1] * 2)[:_LISTED]
+    listing = ", ".join(f"{key} {shape}" for key, shape in shown) or "no variables"
+    listing += ", ..." * (len(shapes) > _LISTED)
     if name is None:
         square = [key for key, size in shapes.items() if len(size) == 2 and size[0] == size[1] > 1]
         # MATLAB's scalars are 1 x 1, so such a variable is the matrix only when it is alone.
@@ -172,6 +179,20 @@ def _read_npz(path: Path, name: str | None) -> Any:
     name = _choose({key: header.shape for key, header in headers.items()}, name)
     check_real(headers[name].dtype)
     return npz_array(path, name)
+
+
+def _read_safetensors(path: Path, name: str | None) -> np.ndarray:
+    safetensors = require("safetensors", "experiments")
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            names = file.keys()
+            name = _choose({key: tuple(file.get_slice(key).get_shape()) for key in names}, name)
+            if (dtype := file.get_slice(name).get_dtype()) not in ("F64", "F32", "F16", "BF16"):
+                raise ValueError(f"{name} holds {dtype} values, which need scales to be weights")
+            matrix = file.get_tensor(name)
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"truncated, damaged or in another format ({error})") from error
+    return matrix.astype(np.float32) if matrix.dtype.itemsize < 4 else matrix
 
 
 def _read_octave(text: str, name: str | None) -> Any:

@@ -19,7 +19,7 @@ import numpy as np
 
 _DAMAGE = (BadZipFile, EOFError, OSError, RuntimeError, csv.Error, struct.error, zlib.error)
 TEXT_DELIMITERS = {".csv": ",", ".tsv": "\t", ".txt": " ", ".dat": " "}
-# Other binary formats, such as safetensors, are named by their suffix.
+# Other binary formats are named by their suffix.
 _FORMATS = {".pt": "PyTorch", ".pth": "PyTorch", ".h5": "HDF5", ".pkl": "pickle", ".xlsx": "Excel"}
 
 

@@ -35,6 +35,8 @@ class Row(NamedTuple):
         if not cell:
             fix = "fill it in, or remove the line if it is a header"
             raise self.error(f"has an empty cell{place}; {fix}")
+        if place and not any(map(str.isdigit, cell)):
+            raise self.error(f"is not a finite number{place}; write one, or omit the column", cell)
         fix = "write every entry in full, as in 0 or -1234.5, with no units or thousands separators"
         raise self.error(f"is not a finite number{place}; {fix}", cell)
 
