@@ -127,6 +127,8 @@ def test_tables_as_people_save_them(tmp_path, text, label, classes):
         (lambda t: t.assign(id=t.index + 1), "'id' only counts the rows"),
         (lambda t: t.assign(target=t.index / 7), "holds no classes"),
         (lambda t: t.assign(target="red"), "every training label is 'red'"),
+        (lambda t: t.assign(target=["red", "Red"] * 89), "classes 'Red' and 'red'"),
+        (lambda t: t.assign(target=["1", "1.0"] * 89), "classes '1' and '1.0'"),
         (lambda t: t[["target"]], "no column of features"),
     ],
 )

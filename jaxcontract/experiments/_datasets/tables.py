@@ -1,6 +1,7 @@
 """Data sets as delimited text, with a column of labels."""
 
 import os
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -20,7 +21,8 @@ def read_table(
     features, inputs, texts = read_examples(path, label=label, ignore=ignore)
     with naming(path):
         _check_columns(features, inputs, label, texts)
-        labels = numbered(texts, classes := in_order(texts))
+        _check_spellings(label, classes := in_order(texts))
+        labels = numbered(texts, classes)
         if test is None:
             arrays = split(inputs, labels, held_out(labels, seed))
             return Dataset._make([path.stem, *arrays, classes, features])
@@ -29,6 +31,18 @@ def read_table(
         return Dataset(
             path.stem, inputs, labels, tested, numbered(texts, classes), classes, features
         )
+
+
+def _check_spellings(label: str, classes: Sequence[str]) -> None:
+    """A slip of the hand would make a class of its own. Single letters may well differ in case."""
+    seen: dict[str, str] = {}
+    for name in classes:
+        plain = unicodedata.normalize("NFKC", name).casefold().removesuffix(".0").rstrip(".")
+        if (other := seen.setdefault(plain if name[1:] or name.isdigit() else name, name)) != name:
+            raise ValueError(
+                f"column {label!r} has the classes {other!r} and {name!r}; spell them alike if "
+                "they are one, or further apart if they are two"
+            )
 
 
 def _check_columns(features: Sequence[str], inputs: np.ndarray, label: str, texts: list) -> None:
