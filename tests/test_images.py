@@ -123,7 +123,7 @@ def patterns(shape, count, is_moved):
 @pytest.mark.parametrize("is_moved", [False, True])
 def test_the_recipe_moves_images_only_where_that_keeps_their_class(is_moved):
     recipe = RECIPES["image"].sized_for(patterns((12, 12), 600, is_moved))
-    assert (recipe.max_shift, recipe.flip) == (is_moved, is_moved)
+    assert (recipe.max_shift >= 1, recipe.flip) == (is_moved, is_moved)
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (28, 28), (30, 45, 3), (224, 224, 3)])

@@ -26,6 +26,7 @@ _START_BIAS = -0.3
 _MOMENTUM = 0.8
 _ADAM_SHARE = 1 / 3  # of Muon's learning rate
 _MIN_STEPS = 1000
+_JITTER = 1 / 112  # of the side: so slight a shift helps even images that are aligned
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -42,7 +43,7 @@ class ImageRecipe:
         width: The size of the dense state.
         margin: That of `margin_loss`.
         temperature: That of `margin_loss`.
-        max_shift: The most pixels by which a training image is moved.
+        max_shift: The most pixels by which a training image is moved. A fraction moves only some.
         flip: Whether half the training images are mirrored.
         learning_rate: Muon's, which falls to 0 along a line.
         epochs: The passes over the data.
@@ -79,15 +80,15 @@ class ImageRecipe:
         channels = (32, 96) if colours == 1 else (64, 128)
         recipe = self._with_defaults(
             channels=(channels[0] // 2,) * (side > 48) + channels,
-            margin=round(0.35 + 1.75 * max(found.radius, 0), 2),
-            max_shift=shift * found.may_shift,
+            margin=round(max(0.7 + 1.3 * found.radius, 0.35), 2),
+            max_shift=shift if found.may_shift else side * _JITTER,
             flip=found.may_flip,
         )
         steps = max(1, len(data.train_labels) // self.batch_size)
         # Moved images repeat less, so they bear more passes.
-        epochs = 48 if recipe.max_shift else 20
+        epochs = 48 if recipe.max_shift >= shift else 20
         return recipe._with_defaults(
-            temperature=round(4 + 1.75 / max(recipe.margin, 0.1), 2),
+            temperature=round(9 / max(recipe.margin, 1), 2),
             epochs=max(epochs, math.ceil(_MIN_STEPS / steps)),
         )
 

@@ -32,12 +32,13 @@ def shifted(image: Array, rows: ArrayLike, cols: ArrayLike) -> Array:
     return image
 
 
-def randomly_moved(image: Array, key: PRNGKeyArray, max_shift: int, flip: bool) -> Array:
+def randomly_moved(image: Array, key: PRNGKeyArray, max_shift: float, flip: bool) -> Array:
     flip_key, shift_key = jax.random.split(key)
     if flip:
         image = jnp.where(jax.random.bernoulli(flip_key), image[:, ::-1], image)
     if max_shift:
-        image = shifted(image, *jax.random.randint(shift_key, (2,), -max_shift, max_shift + 1))
+        offsets = (max_shift + 0.5) * jax.random.uniform(shift_key, (2,), minval=-1)
+        image = shifted(image, *jnp.round(offsets).astype(int))
     return image
 
 
