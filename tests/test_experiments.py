@@ -23,7 +23,8 @@ def short(name, **changes):
 
 @functools.cache
 def trained(name):
-    return train(DIGITS, short(name))
+    small = dict(stage_blocks=2, num_blocks=1, batch_size=128, margin=0.3)
+    return train(DIGITS, short(name, **small) if name == "image" else short(name))
 
 
 @pytest.mark.parametrize("name", RECIPES)
