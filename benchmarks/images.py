@@ -17,6 +17,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import optax
 from robustness import flips_inside_radius
 from timing import describe_machine, header, row
 
@@ -73,28 +74,40 @@ def peer(data: experiments.Dataset, args: argparse.Namespace) -> None:
             break
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class OneKernel(experiments.Recipe):
-    """The `default` recipe, with one `ConvODE` on 4 × 4 patches in place of its dense block."""
+def with_one_kernel(data: experiments.Dataset, delta: float | None) -> jc.Classifier:
+    """The `default` recipe for 2 epochs, with a `ConvODE` on 4 × 4 patches as its only block."""
+    keys, (height, width) = jax.random.split(jax.random.key(0), 3), data.train_inputs.shape[1:]
+    field = jc.ConvODE(16, (-(-height // 4), -(-width // 4)), delta=delta, key=keys[0])
+    model = jc.Classifier(
+        (height, width, 1), data.num_classes, key=keys[1], blocks=[], orthonormal=True,
+        stem=[jc.Downsample(1, 16, patch=4, key=keys[2]), field], **data.settings(),
+    )  # fmt: skip
+    default, count = experiments.RECIPES["default"], len(data.train_labels)
+    order = np.random.default_rng(0).permutation(2 * count) % count
+    batches = order[len(order) % default.batch_size :].reshape(-1, default.batch_size)
+    optimizer = default.optimizer(len(batches))
 
-    def model(self, data: experiments.Dataset, key: jax.Array) -> jc.Classifier:
-        keys, (height, width) = jax.random.split(key, 3), data.train_inputs.shape[1:]
-        field = jc.ConvODE(16, (-(-height // 4), -(-width // 4)), delta=self.delta, key=keys[0])
-        return jc.Classifier(
-            (height, width, 1), data.num_classes, key=keys[1], width=self.width, blocks=[],
-            stem=[jc.Downsample(1, 16, patch=4, key=keys[2]), field], max_norm=self.max_norm,
-            orthonormal=self.max_norm is not None, **data.settings(),
-        )  # fmt: skip
+    @jax.jit
+    def step(model, state, inputs, labels):
+        updates, state = optimizer.update(
+            jax.grad(default.loss)(model, inputs, labels), state, model
+        )
+        return optax.apply_updates(model, updates), state
+
+    state = optimizer.init(model)
+    for batch in batches:  # not `train`, whose scan would slow a CPU's convolutions down
+        model, state = step(model, state, data.train_inputs[batch], data.train_labels[batch])
+    return model
 
 
 def fgsm(data: experiments.Dataset, args: argparse.Namespace) -> None:
-    header("FGSM size", *SIZES, "proved at 36/255", "seconds")
+    header("FGSM size", *SIZES, "proved at 36/255")
     for delta in (None, 0.0, -0.2):
-        model, seconds = timed(data, OneKernel(delta=delta, epochs=5))
+        model = with_one_kernel(data, delta)
         assert all(jc.verify_params(model).verdicts.values())
         scores = experiments.attacked_accuracy(model, data, experiments.fgsm)
         scores += experiments.certified_accuracy(model, data, RADII[:1])
-        row("K free" if delta is None else f"δ = {delta:g}", *percentages(scores), f"{seconds:.0f}")
+        row("K free" if delta is None else f"δ = {delta:g}", *percentages(scores))
 
 
 if __name__ == "__main__":
