@@ -13,7 +13,7 @@ from timing import duration, header, interleaved, row, seconds
 import jaxcontract as jc
 from jaxcontract import experiments
 
-SIDE, BATCH, ROUNDS, STEPS = 16, 128, 15, 10
+SIDE, BATCH, ROUNDS, STEPS = 16, 128, 9, 5
 
 
 def set_up(data: experiments.Dataset, channels: int, rate: float, is_proved: bool):
