@@ -17,10 +17,10 @@ from .._nodes.contractive_kernel import ContractiveKernel
 from .._runge_kutta import method_rate
 from .._spectral.rounding import rounding
 from .._status import raise_on_failure
-from .activations import AbstractActivation, SmoothLeakyReLU, check_activation
+from .activations import AbstractActivation, SmoothLeakyReLU
 from .block import AbstractBlock, check_shapes, exp_bound, norm_bound
 from .fixed_steps import MAX_STEPS, METHODS, FieldError, FixedSteps
-from .neural_ode import constraint_of, inside_a_large_ball
+from .neural_ode import check_steps_and_leak, constraint_of, inside_a_large_ball
 
 
 class ConvODE(AbstractBlock):
@@ -96,10 +96,7 @@ class ConvODE(AbstractBlock):
         self.bias = jnp.zeros(channels)
 
     def _check_settings(self, shape: tuple[int, ...]) -> None:
-        check_activation(self.activation)
-        as_positive(self.t1, "t1"), as_count(self.num_steps, "num_steps", MAX_STEPS)
-        if as_number(self.leak, "leak") < 0:
-            raise ValueError(f"leak must not be negative, got {self.leak}.")
+        check_steps_and_leak(self, MAX_STEPS)
         if type(self.solver) not in METHODS:
             raise TypeError(
                 f"solver must be Euler(), Heun() or RK4(), got {self.solver!r}. For another, give "

@@ -54,6 +54,13 @@ def inside_a_large_ball(
     return matrix, t, proof_status(balls.proves(matrix, t, margins=0.0))
 
 
+def check_steps_and_leak(block: Any, max_steps: int) -> None:
+    check_activation(block.activation)
+    as_positive(block.t1, "t1"), as_count(block.num_steps, "num_steps", max_steps)
+    if as_number(block.leak, "leak") < 0:
+        raise ValueError(f"leak must not be negative, got {block.leak}.")
+
+
 def constraint_of(block: Any, step: float | None, method: str) -> Contraction:
     """What a block with an activation, a leak and a `delta` needs of its weight."""
     slope = block.activation.min_slope
@@ -151,11 +158,7 @@ class NeuralODE(AbstractBlock):
         self.bias = jnp.zeros(width)
 
     def _check_settings(self) -> None:
-        check_activation(self.activation)
-        limit = MAX_STEPS if self.adjoint is None else MAX_DIFFRAX_STEPS
-        as_positive(self.t1, "t1"), as_count(self.num_steps, "num_steps", limit)
-        if as_number(self.leak, "leak") < 0:
-            raise ValueError(f"leak must not be negative, got {self.leak}.")
+        check_steps_and_leak(self, MAX_STEPS if self.adjoint is None else MAX_DIFFRAX_STEPS)
         if not isinstance(self.solver, diffrax.AbstractSolver):
             raise TypeError(f"solver must be a diffrax solver such as Heun(), got {self.solver!r}.")
         if not isinstance(self.adjoint, diffrax.AbstractAdjoint | None):
