@@ -10,13 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ..._models.certify import certified_radius
 from ..._models.classifier import Classifier
 from ..._models.survey import blocks_in
 from .._datasets.arrays import as_unit, is_in_unit_range
 from .._datasets.dataset import Dataset
 from .attacks import fgsm, pgd
-from .prediction import BATCH
+from .prediction import BATCH, certified_class
 from .units import in_common_units, matched, scales_each_feature
 
 SIZES = (0.0, 0.01, 0.02, 0.03, 0.04, 0.05, 0.06)  # the talk's, in the ∞-norm
@@ -49,7 +48,8 @@ def _survives(
 
 
 def _correct_radius(model: Classifier, x: Array, label: Array) -> Array:
-    return jnp.where(jnp.argmax(model(x)) == label, certified_radius(model, x, norm=2), 0)
+    predicted, radius = certified_class(model, x)
+    return jnp.where(predicted == label, radius, 0)
 
 
 def attacked_accuracy(

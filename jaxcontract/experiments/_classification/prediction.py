@@ -25,7 +25,8 @@ class Prediction(NamedTuple):
         labels: The number of each input's class.
         classes: Its name, or its number as text.
         radii: The ℓ₂ distance within which that class is proved not to change.
-        unit: That of the radii. For a model that scales each feature, it is standard deviations.
+        unit: That of the radii. For a model that scales each feature, it is standard deviations,
+            and they hold for inputs that are scaled in float64, as NumPy's are.
     """
 
     labels: np.ndarray
@@ -34,12 +35,15 @@ class Prediction(NamedTuple):
     unit: str
 
 
+@jax.default_matmul_precision("highest")
+def certified_class(model: Classifier, x: Array) -> tuple[Array, Array]:
+    """A radius is for the class at full precision, from which a GPU's default could differ."""
+    return jnp.argmax(model(x)), certified_radius(model, x, norm=2)
+
+
 @eqx.filter_jit
 def _answers(model: Classifier, inputs: Array) -> tuple[Array, Array]:
-    def of_one(x: Array) -> tuple[Array, Array]:
-        return jnp.argmax(model(as_unit(x))), certified_radius(model, as_unit(x), norm=2)
-
-    return jax.lax.map(of_one, inputs, batch_size=BATCH)
+    return jax.lax.map(lambda x: certified_class(model, as_unit(x)), inputs, batch_size=BATCH)
 
 
 def _checked(model: Classifier, inputs: np.ndarray) -> np.ndarray:
